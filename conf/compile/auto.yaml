@@ -1,0 +1,2 @@
+# Every key left null is measured.
+measure: true

@@ -1,0 +1,2 @@
+run_eagerly: false
+jit_compile: true

@@ -1,0 +1,1 @@
+_target_: ???  # a function that returns arrays or tf.data

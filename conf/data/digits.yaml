@@ -1,0 +1,2 @@
+_target_: trainer.data.arrays.digits
+validation_fraction: 0.2

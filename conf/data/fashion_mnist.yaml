@@ -1,0 +1,2 @@
+defaults: [keras, _self_]
+name: fashion_mnist

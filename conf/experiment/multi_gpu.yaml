@@ -1,0 +1,4 @@
+# @package _global_
+defaults:
+  - xla_gpu
+  - override /distribute: mirrored

@@ -1,0 +1,5 @@
+# @package _global_
+defaults:
+  - override /compile: xla
+distribute:
+  device: cpu

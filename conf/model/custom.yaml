@@ -1,0 +1,1 @@
+_target_: ???  # a function or class that returns a Keras model

@@ -1,0 +1,3 @@
+_target_: trainer.models.builtin.lstm
+units: 128
+embedding: 64

@@ -1,0 +1,3 @@
+_target_: trainer.models.builtin.mlp
+widths: [256, 128]
+dropout: 0.0

@@ -1,0 +1,2 @@
+_target_: trainer.models.pretrained.saved
+path: ???  # a .keras file or a run folder

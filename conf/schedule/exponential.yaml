@@ -1,0 +1,2 @@
+_target_: trainer.models.schedules.exponential
+final_fraction: 0.01

@@ -1,0 +1,2 @@
+_target_: trainer.models.schedules.linear
+final_fraction: 0.0

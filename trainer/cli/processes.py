@@ -1,0 +1,70 @@
+"""Child processes, for what TensorFlow allows once per process."""
+
+import json
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from trainer.cli.status import exit_status
+from trainer.errors import Interrupted
+
+
+def _child(environment: dict[str, str], function: Callable[..., int], arguments: tuple) -> None:
+    os.environ.update(environment)
+    # The terminal's Ctrl-C would arrive here twice: once itself, and once passed on by the parent.
+    os.setpgrp()
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+    _die_with_parent()
+    sys.exit(exit_status(lambda: function(*arguments)))
+
+
+def _die_with_parent() -> None:
+    def watch() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _run(environments: list[dict[str, str]], function: Callable[..., int], arguments: tuple) -> int:
+    context = multiprocessing.get_context("spawn")
+    children = [context.Process(target=_child, args=(one, function, arguments)) for one in environments]
+    received = []
+
+    def pass_on(number: int, _frame: Any) -> None:
+        received.append(number)
+        for child in children:
+            if child.pid and child.is_alive():
+                os.kill(child.pid, number)
+
+    with ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
+            stack.callback(signal.signal, number, signal.signal(number, pass_on))
+        for child in children:
+            child.start()
+        for child in children:
+            child.join()
+    if received:
+        raise Interrupted("Stopped.", received[0])
+    return next((code if code > 0 else 128 - code for child in children if (code := child.exitcode)), 0)
+
+
+def run_in_child(function: Callable[..., int], *arguments: Any) -> int:
+    return _run([{}], function, arguments)
+
+
+def run_local_workers(count: int, function: Callable[..., int], *arguments: Any) -> int:
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        cluster = {"worker": [f"127.0.0.1:{one.getsockname()[1]}" for one in sockets]}
+    tasks = [{"cluster": cluster, "task": {"type": "worker", "index": index}} for index in range(count)]
+    # Workers on one machine would fight over its GPUs.
+    return _run([{"TF_CONFIG": json.dumps(task), "CUDA_VISIBLE_DEVICES": "-1"} for task in tasks], function, arguments)

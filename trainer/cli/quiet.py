@@ -1,0 +1,51 @@
+"""Starting TensorFlow without its chatter."""
+
+import logging
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from trainer.config.schema import Config
+from trainer.startup import start_tensorflow
+
+if TYPE_CHECKING:
+    from trainer.devices import Devices
+
+# These are written before TensorFlow reads its log level. A missing CUDA driver is no error on a machine without a
+# GPU, and on one with a GPU we say so ourselves.
+CHATTER = re.compile(
+    r"[IW]\d{4} |WARNING: All log messages before|To enable the following instructions|.*failed call to cuInit"
+    r"|=== Source Location Trace|external/xla/|\s*$"
+)
+
+
+def start(config: Config) -> "Devices":
+    """Setting TF_CPP_MIN_LOG_LEVEL yourself shows everything at that level."""
+    if "TF_CPP_MIN_LOG_LEVEL" in os.environ and not os.environ.get("TRAINER_QUIET"):
+        return start_tensorflow(config)
+    os.environ.update(TF_CPP_MIN_LOG_LEVEL="2", TRAINER_QUIET="1")
+    with _filtered_stderr():
+        import tensorflow as tf
+
+        tf.get_logger().setLevel(logging.ERROR)
+        tf.config.list_physical_devices()
+    return start_tensorflow(config)
+
+
+@contextmanager
+def _filtered_stderr() -> Iterator[None]:
+    original = os.dup(2)
+    with tempfile.TemporaryFile("w+", errors="replace") as caught:
+        os.dup2(caught.fileno(), 2)
+        try:
+            yield
+        finally:
+            sys.stderr.flush()
+            os.dup2(original, 2)
+            os.close(original)
+            caught.seek(0)
+            sys.stderr.writelines(line for line in caught if not CHATTER.match(line))

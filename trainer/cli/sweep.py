@@ -1,0 +1,55 @@
+"""Sweeps: Hydra's launcher runs the jobs, and each job runs in a process of its own."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.experimental.callback import Callback
+from omegaconf import DictConfig
+
+from trainer.cli import processes
+from trainer.config import loading
+from trainer.config.schema import Config
+from trainer.errors import BadInput
+from trainer.reports import compare
+from trainer.storage.run_folder import RunFolder
+
+
+class Sweep(Callback):
+    """Notes the sweep's folder in the launching process, which with a remote launcher sees no job."""
+
+    folder: ClassVar[Path | None] = None
+    failures: ClassVar[int] = 0
+
+    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+        Sweep.folder = Path(config.hydra.sweep.dir)
+
+
+def run_job(composed: DictConfig, launch: Callable[[Config], int]) -> float:
+    """Runs the job in a fresh process, since devices, threads and precision cannot be reset. Returns the objective."""
+    hydra = HydraConfig.get()
+    folder = RunFolder(hydra.runtime.output_dir)
+    print(f"\njob {hydra.job.num}: {' '.join(hydra.overrides.task)}", flush=True)
+    try:
+        config = loading.typed(composed)
+        status = processes.run_in_child(launch, replace(config, run_dir=str(folder.path)))
+        error = f"The process ended with status {status}."
+    except BadInput as refusal:
+        status, error = 2, str(refusal)
+        print(f"error: {error}", flush=True)
+    Sweep.failures += bool(status)
+    if status and (not folder.summary_file.exists() or folder.summary()["status"] == "running"):
+        folder.mark("failed", error)
+    # Sweepers take NaN for a failed trial, and go on.
+    objective: Any = None if status else folder.summary()["metrics"].get(config.train.monitor)
+    return math.nan if objective is None else objective
+
+
+def finish(folder: Path) -> int:
+    comparison = compare.compare([folder])
+    compare.show(comparison)
+    print(f"see      tensorboard --logdir {RunFolder(folder).quoted}")
+    return int(Sweep.failures > 0 or any(run["status"] != "finished" for run in comparison["runs"]))

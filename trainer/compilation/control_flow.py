@@ -1,0 +1,47 @@
+"""AutoGraph for the user's own code, which Keras 3 traces without it."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from trainer import private
+from trainer.patching import patched
+
+# What tracing raises on `if tensor`, and on `range(tensor)`.
+SYMPTOMS = (tf.errors.OperatorNotAllowedInGraphError, TypeError)
+HOOKS = (
+    *("call", "function", "activation", "compute_mask"),  # of a layer
+    *("compute_loss", "compute_metrics", "train_step", "test_step", "predict_step"),  # of a model
+    *("fn", "_fn", "update_state"),  # of a loss or metric
+)
+
+
+@contextmanager
+def converted(model: keras.Model) -> Iterator[None]:
+    with ExitStack() as stack:
+        for owner, hook in user_code(model):
+            stack.enter_context(patched(owner, **{hook: _convert(getattr(owner, hook))}))
+        yield
+
+
+def user_code(model: keras.Model) -> list[tuple[object, str]]:
+    owners = [*private.layers_of(model), *private.losses_of(model), *model.metrics]
+    owners += [inner for metric in model.metrics for inner in getattr(metric, "metrics", [])]
+    return [(owner, hook) for owner in owners for hook in HOOKS if _is_users(getattr(owner, hook, None))]
+
+
+def _is_users(function: Any) -> bool:
+    return inspect.isroutine(function) and (function.__module__ or "").split(".")[0] not in ("keras", "tensorflow")
+
+
+def _convert(function: Callable) -> Callable:
+    try:
+        converted = tf.autograph.to_graph(function)
+    except Exception:
+        # No source to convert. If this function has the control flow, tracing it says so.
+        return function
+    return converted.__get__(function.__self__) if inspect.ismethod(function) else converted

@@ -1,0 +1,44 @@
+"""Dense and EinsumDense as one plain matrix product, whatever the input's rank, with a costly activation fused."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from trainer.compilation.rewrites.base import Rewrite, Setting, recomputed
+from trainer.compilation.rewrites.products import project
+
+# Keras spells these out in several ops.
+COSTLY = (keras.activations.gelu, keras.activations.silu, keras.activations.mish)
+
+
+def _contracted_axes(layer: Any) -> int:
+    """How many of the input's last axes meet the kernel's first, or 0 if the equation does anything else."""
+    if isinstance(layer, keras.layers.Dense):
+        return 1
+    operands, output = layer.equation.replace(" ", "").replace("...", "*").split("->")
+    x, kernel = operands.split(",")
+    axes = len(set(x) & set(kernel))
+    whole_bias = layer.bias is None or layer.bias.shape.as_list() == layer.kernel.shape[axes:].as_list()
+    return axes if axes and x[-axes:] == kernel[:axes] and output == x[:-axes] + kernel[axes:] and whole_bias else 0
+
+
+def declines(layer: Any, setting: Setting) -> str | None:
+    if not _contracted_axes(layer):
+        return "its equation is no plain product"
+    gains_as_matrix = (setting.in_xla and setting.device == "CPU") or (setting.regions and layer.activation in COSTLY)
+    rank = len((layer.get_build_config() or {}).get("input_shape", ()))
+    return "its input is a matrix already" if rank == 2 and not gains_as_matrix else None
+
+
+def call(layer: Any, setting: Setting, own: Callable, inputs: Any, training: Any = None) -> Any:
+    if not isinstance(inputs, tf.Tensor) or inputs.dtype != layer.compute_dtype:
+        return own(inputs, training=training)
+    outputs = project(inputs, layer.kernel, layer.bias, setting, _contracted_axes(layer))
+    if layer.activation in COSTLY and setting.regions:
+        return recomputed(layer.activation, setting, outputs)
+    return layer.activation(outputs)
+
+
+REWRITE = Rewrite("flat_dense", (keras.layers.Dense, keras.layers.EinsumDense), declines, call)

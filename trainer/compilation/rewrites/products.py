@@ -1,0 +1,60 @@
+"""Matrix products in the forms that XLA's fast CPU kernels take.
+
+Those kernels need the left matrix stored by rows. A weight's gradient, `transpose(x) @ slope`, is not, and falls to
+one that is two to four times slower, unless the transpose is made for real. They also multiply bfloat16 at twice the
+rate, while the rest of a model under XLA is faster in float32.
+"""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from trainer import private
+from trainer.compilation.rewrites.base import Setting, with_gradient
+
+# With fewer rows to sum over, the slow kernel costs less than the transpose.
+ROWS_WORTH_TRANSPOSING = 256
+
+
+def rounded(x: tf.Tensor, setting: Setting) -> tf.Tensor:
+    return tf.cast(x, tf.bfloat16) if setting.bfloat16_products else x
+
+
+def multiply(a: tf.Tensor, b: tf.Tensor, setting: Setting, transpose_b: bool = False) -> tf.Tensor:
+    """`a @ b`, for code that has its own gradient."""
+    if not setting.bfloat16_products:
+        return tf.matmul(a, b, transpose_b=transpose_b)
+    return tf.raw_ops.BatchMatMulV3(x=rounded(a, setting), y=rounded(b, setting), Tout=tf.float32, adj_y=transpose_b)
+
+
+def multiply_transposed(a: tf.Tensor, b: tf.Tensor, setting: Setting) -> tf.Tensor:
+    """`transpose(a) @ b`, for code that has its own gradient."""
+    few_rows = a.shape.rank == 2 and (a.shape[0] or ROWS_WORTH_TRANSPOSING) < ROWS_WORTH_TRANSPOSING
+    if not (setting.in_xla and setting.device == "CPU") or (few_rows and not setting.bfloat16_products):
+        return tf.matmul(a, b, transpose_a=True)
+    return multiply(private.xla_barrier(tf.linalg.matrix_transpose(rounded(a, setting))), b, setting)
+
+
+def product(a: tf.Tensor, b: Any, setting: Setting, transpose_b: bool = False) -> tf.Tensor:
+    """`a @ b` of two matrices, or of two equally large stacks of them."""
+
+    def plain(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+        return tf.matmul(a, b, transpose_b=transpose_b)
+
+    def backward(a: tf.Tensor, b: tf.Tensor, slope: tf.Tensor) -> tuple:
+        of_b = multiply_transposed(slope, a, setting) if transpose_b else multiply_transposed(a, slope, setting)
+        return multiply(slope, b, setting, not transpose_b), of_b
+
+    if not setting.in_xla:
+        return plain(a, b)
+    return with_gradient(lambda a, b: (multiply(a, b, setting, transpose_b), ()), backward, plain, a, b)
+
+
+def project(x: tf.Tensor, kernel: Any, bias: Any, setting: Setting, axes: int = 1) -> tf.Tensor:
+    """Contracts the last `axes` of `x` with the first of `kernel`, as one product of two matrices."""
+    inner, outer = kernel.shape[:axes].num_elements(), kernel.shape[axes:]
+    matrix = tf.reshape(tf.cast(kernel, x.dtype), [inner, outer.num_elements()])
+    flat = product(tf.reshape(x, [-1, inner]), matrix, setting)
+    flat = flat if bias is None else tf.nn.bias_add(flat, tf.reshape(tf.cast(bias, x.dtype), [-1]))
+    return tf.reshape(flat, [*keras.ops.shape(x)[:-axes], *outer])

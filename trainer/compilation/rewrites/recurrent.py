@@ -1,0 +1,77 @@
+"""LSTM, GRU and SimpleRNN with their large matrix products outside the time loop.
+
+Keras multiplies each step's input by the kernel, and adds up both kernels' gradients step by step. Here the inputs of
+all steps are projected at once, and each kernel's gradient is one product. The loop keeps only what is recurrent.
+"""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from trainer.compilation.rewrites.base import Rewrite, Setting
+from trainer.compilation.rewrites.cells import CELLS
+from trainer.compilation.rewrites.products import project
+from trainer.compilation.rewrites.time_loop import TimeLoop
+
+# A step's work is too small to share among cores, so each core runs the loop on rows of its own.
+LEAST_ROWS_PER_LANE = 8
+MOST_LANES = 4
+
+
+def declines(layer: Any, setting: Setting) -> str | None:
+    cell = layer.cell
+    if setting.device == "GPU" and not setting.in_xla:
+        return "cuDNN runs it"
+    gate = getattr(cell, "recurrent_activation", keras.activations.sigmoid)
+    if cell.activation is not keras.activations.tanh or gate is not keras.activations.sigmoid:
+        return "its activations are not tanh and sigmoid"
+    if cell.recurrent_dropout or getattr(cell, "implementation", 2) != 2:
+        return "it has recurrent_dropout"
+    return None if getattr(cell, "reset_after", True) else "it has reset_after=False"
+
+
+def inner_loop(
+    layer: Any, setting: Setting, own: Callable, sequences: Any, initial_state: Any, mask: Any, training: Any = False
+) -> Any:
+    if not isinstance(sequences, tf.Tensor):
+        return own(sequences, initial_state, mask, training)
+    if training and layer.cell.dropout:
+        sequences *= layer.cell.get_dropout_mask(sequences[:, 0, :])[:, None, :]
+    mask = mask[0] if keras.tree.is_nested(mask) else mask
+    states = [tf.cast(state, tf.float32) for state in keras.tree.flatten(initial_state)]
+    loop = TimeLoop(CELLS[type(layer)], setting, len(states), mask is not None, layer.return_sequences)
+    mask = tf.ones(keras.ops.shape(sequences)[:2], tf.bool) if mask is None else tf.cast(mask, tf.bool)
+    parts = [tf.split(x, _lanes(sequences.shape[0], setting)) for x in (sequences, mask, *states)]
+    results = [_run(layer, loop, *lane) for lane in zip(*parts, strict=True)]
+    outputs, *states = (tf.concat(list(lanes), 0) for lanes in zip(*results, strict=True))
+    return outputs[:, -1], outputs, states
+
+
+def _lanes(rows: int | None, setting: Setting) -> Any:
+    if rows is None or setting.device != "CPU":
+        return 1
+    lanes = max(min(MOST_LANES, os.cpu_count() or 1, rows // LEAST_ROWS_PER_LANE), 1)
+    return [(rows + lane) // lanes for lane in range(lanes)]
+
+
+def _run(layer: Any, loop: TimeLoop, sequences: tf.Tensor, mask: tf.Tensor, *states: tf.Tensor) -> list[tf.Tensor]:
+    cell = layer.cell
+    x, mask = tf.transpose(sequences, [1, 0, 2]), tf.transpose(mask)[:, :, None]
+    x, mask = (x[::-1], mask[::-1]) if layer.go_backwards else (x, mask)
+    bias, recurrent_bias = cell.bias, tf.zeros(cell.kernel.shape[1])
+    if bias is not None and bias.shape.rank == 2:
+        bias, recurrent_bias = bias[0], tf.cast(bias[1], tf.float32)
+    projected = project(x, cell.kernel, bias, loop.setting)
+    results = loop(projected, tf.cast(cell.recurrent_kernel, x.dtype), recurrent_bias, mask, list(states))
+    outputs = results[-1] if loop.sequences else results[0][None]
+    if loop.masked:
+        # A masked step repeats the last output, and before the first real step that is zero, whatever the state.
+        shown = mask if layer.zero_output_for_mask else tf.cumsum(tf.cast(mask, tf.int32)) > 0
+        outputs = tf.where(shown if loop.sequences else shown[-1:], outputs, 0.0)
+    return [tf.transpose(outputs, [1, 0, 2]), *results[: len(states)]]
+
+
+REWRITE = Rewrite("hoisted_recurrence", tuple(CELLS), declines, inner_loop, "inner_loop")

@@ -1,0 +1,104 @@
+"""A cell run over time, and back again for its gradient. Tensors have time first, and states are float32."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from trainer import private
+from trainer.compilation.rewrites.base import Setting, region, with_gradient
+from trainer.compilation.rewrites.cells import Cell
+from trainer.compilation.rewrites.products import multiply, multiply_transposed, rounded
+
+
+@dataclass(frozen=True)
+class TimeLoop:
+    """Equal loops share their compiled regions, which is why this is a frozen value."""
+
+    cell: Cell
+    setting: Setting
+    states: int
+    masked: bool
+    sequences: bool  # whether every step's output is wanted
+
+    def __call__(self, projected: Any, kernel: Any, bias: Any, mask: Any, states: list) -> list[tf.Tensor]:
+        """The last states, followed by every step's output if that is wanted."""
+        setting, count = self.setting, self.states
+
+        def forward(*inputs: tf.Tensor) -> tuple:
+            return region(_Forward(self), setting)(mask, *inputs)
+
+        def backward(projected: Any, kernel: Any, _bias: Any, *rest: tf.Tensor) -> tuple:
+            of_projected, of_recurrent, of_states = region(_Backward(self), setting)(mask, kernel, *rest[count:])
+            of_recurrent = of_projected if of_recurrent is None else of_recurrent
+            outputs, slopes = (tf.reshape(x, [-1, x.shape[-1]]) for x in (rest[count], of_recurrent))
+            of_kernel = multiply_transposed(tf.cast(outputs, kernel.dtype), tf.cast(slopes, kernel.dtype), setting)
+            return tf.cast(of_projected, projected.dtype), of_kernel, tf.reduce_sum(slopes, 0), *of_states
+
+        def plain(*inputs: tf.Tensor) -> list[tf.Tensor]:
+            return _Forward(replace(self, setting=Setting(setting.device)))(mask, *inputs)[0]
+
+        return with_gradient(forward, backward, plain, projected, kernel, bias, *states)
+
+
+def _scan(step: Any, carried: list, steps: Any, backwards: bool) -> tuple[list, list]:
+    """`step(time, carried)` gives the next `carried`, and tensors to stack over time."""
+    shapes = step(0, carried)[1]  # pruned from the graph: only their shapes are used
+    stacks = [tf.TensorArray(one.dtype, steps, element_shape=one.shape) for one in shapes]
+
+    def body(count: tf.Tensor, carried: list, stacks: list) -> tuple:
+        time = steps - 1 - count if backwards else count
+        following, made = step(time, carried)
+        following = [tf.ensure_shape(new, old.shape) for new, old in zip(following, carried, strict=True)]
+        return count + 1, following, [stack.write(time, one) for stack, one in zip(stacks, made, strict=True)]
+
+    start = (tf.constant(0), carried, stacks)
+    _, carried, stacks = tf.while_loop(lambda count, *_: count < steps, body, start, maximum_iterations=steps)
+    return carried, [stack.stack() for stack in stacks]
+
+
+@dataclass(frozen=True)
+class _Forward:
+    loop: TimeLoop
+
+    def __call__(self, mask: Any, projected: Any, kernel: Any, bias: Any, *initial: tf.Tensor) -> tuple:
+        loop = self.loop
+        kernel = rounded(tf.cast(kernel, tf.float32), loop.setting)
+
+        def step(time: Any, states: list) -> tuple:
+            recurrent = multiply(states[0], kernel, loop.setting) + bias
+            new, kept = loop.cell.forward(tf.cast(tf.gather(projected, time), tf.float32), recurrent, states)
+            if loop.masked:
+                new = [tf.where(tf.gather(mask, time), *pair) for pair in zip(new, states, strict=True)]
+            return new, [*states, *kept]
+
+        last, kept = _scan(step, list(initial), keras.ops.shape(projected)[0], backwards=False)
+        return [*last, tf.concat([kept[0][1:], last[0][None]], 0)] if loop.sequences else last, kept
+
+
+@dataclass(frozen=True)
+class _Backward:
+    loop: TimeLoop
+
+    def __call__(self, mask: Any, kernel: Any, *rest: tf.Tensor) -> tuple:
+        loop, count = self.loop, self.loop.states
+        kept, slopes = rest[: -count - loop.sequences], rest[-count - loop.sequences :]
+        # Without barriers XLA repeats the transpose at every step, and fuses the slices into loops that it then
+        # cannot vectorise.
+        apart = private.xla_barrier if loop.setting.in_xla or loop.setting.regions else tf.identity
+        kernel = apart(tf.transpose(rounded(tf.cast(kernel, tf.float32), loop.setting)))
+
+        def step(time: Any, later: list) -> tuple:
+            now = [apart(tf.gather(one, time)) for one in kept]
+            later = [later[0] + tf.gather(slopes[-1], time), *later[1:]] if loop.sequences else later
+            counted = [tf.where(tf.gather(mask, time), one, 0.0) for one in later] if loop.masked else later
+            of_projected, of_recurrent, earlier = loop.cell.backward(now[count:], now[:count], counted)
+            through = multiply(of_projected if of_recurrent is None else of_recurrent, kernel, loop.setting)
+            earlier[0] = through if earlier[0] is None else earlier[0] + through
+            if loop.masked:
+                earlier = [tf.where(tf.gather(mask, time), *pair) for pair in zip(earlier, later, strict=True)]
+            return earlier, [of_projected] if of_recurrent is None else [of_projected, of_recurrent]
+
+        of_states, stacked = _scan(step, list(slopes[:count]), keras.ops.shape(kept[0])[0], backwards=True)
+        return stacked[0], stacked[1] if len(stacked) > 1 else None, of_states

@@ -1,0 +1,127 @@
+"""From overrides or a saved file to a checked `Config`."""
+
+import copy
+import functools
+import re
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from trainer.config.checks import check
+from trainer.config.schema import Config, flatten
+from trainer.errors import BadInput, suggest
+
+_PACKAGE = Path(__file__).parent.parent
+# The wheel carries conf/ inside the package; a checkout has it beside the package.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+_UNIQUE = secrets.token_hex(2)
+
+
+def slug(text: str) -> str:
+    """Text as part of a folder's name."""
+    return re.sub(r"[^\w.=,-]+", "_", str(text)).strip("_.")[:120]
+
+
+def register() -> None:
+    """Tell Hydra of the schema, and of the resolvers that conf/config.yaml uses."""
+    ConfigStore.instance().store(name="schema", node=Config)
+    OmegaConf.register_new_resolver("slug", slug, replace=True)
+    OmegaConf.register_new_resolver("unique", lambda: _UNIQUE, replace=True)
+    OmegaConf.register_new_resolver("either", lambda first, second: first or second, replace=True)
+
+
+def compose(overrides: Sequence[str], root: str = "config") -> Config:
+    return copy.deepcopy(_compose(tuple(overrides), root))
+
+
+@functools.lru_cache(maxsize=32)
+def _compose(overrides: tuple[str, ...], root: str) -> Config:
+    register()
+    # The caller may be a Hydra application itself.
+    theirs, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
+    try:
+        with explained(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+            return typed(hydra.compose(root, list(overrides)))
+    finally:
+        GlobalHydra.instance().hydra = theirs
+
+
+def typed(composed: DictConfig) -> Config:
+    with explained():
+        if missing := sorted(OmegaConf.missing_keys(composed)):
+            raise BadInput(f"{missing[0]} is not set. Add {missing[0]}=... to the command.")
+        # Merging into the schema once more rejects what `+key=value` added outside the open groups.
+        plain = OmegaConf.to_container(composed, resolve=True)
+        config = cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), plain)))
+    check(config)
+    return config
+
+
+def amend(saved: dict[str, Any], overrides: Sequence[str]) -> Config:
+    """A run's saved config with more overrides, which mean what they do on the command line."""
+    store = ConfigStore.instance()
+    picked = {override.partition("=")[0] for override in overrides}
+    kept = {key: value for key, value in saved.items() if key not in picked or not (CONF / key).is_dir()}
+    groups = [{key: "???"} for key in saved.keys() - kept.keys()]
+    register()
+    store.store(name="saved_run", node={"defaults": ["schema", "_self_", *groups], **_literal(kept)})
+    return _compose.__wrapped__(tuple(overrides), "saved_run")
+
+
+def _literal(value: Any) -> Any:
+    """A saved value is already resolved, so a `${` in it is only text."""
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_literal(item) for item in value]
+    return value.replace("${", r"\${") if isinstance(value, str) else value
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    """Turn what Hydra, OmegaConf and YAML raise into one short message."""
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise BadInput(_describe(error)) from None
+
+
+def _describe(error: Exception) -> str:
+    text = str(error)
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, option = str(error.missing_cfg_file).rpartition("/")
+        return f"{group}={option} is not known. {suggest(option, error.options)}"
+    cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__ or error.__context__
+    key = getattr(cause, "full_key", None)
+    overridden = re.match(r"Could not override '(.+?)'", text)
+    if overridden or (key and isinstance(cause, KeyError | AttributeError)):
+        key = overridden[1] if overridden else str(key)
+        remedy = suggest(key, _known_keys())
+        if remedy.startswith("Choose"):
+            remedy = "trainer --help lists the keys."
+        if key.startswith(("model.", "data.", "optimizer.", "schedule.")):
+            remedy += f" To pass a new argument, write +{key}=..."
+        return f"{key} is not a key of this config. {'Write +experiment=...' if key == 'experiment' else remedy}"
+    if key:
+        return f"{key}: {str(cause).splitlines()[0]}."
+    if isinstance(error, yaml.YAMLError):
+        return f"A config file is not valid YAML: {' '.join(text.split())}"
+    return " ".join(text.split("Config search path")[0].split("\nSee http")[0].split())
+
+
+def _known_keys() -> list[str]:
+    groups = ("model", "data", "optimizer", "schedule")
+    files = [file for group in groups for file in (CONF / group).glob("*.yaml")]
+    own = {f"{file.parent.name}.{key}" for file in files for key in yaml.safe_load(file.read_text())}
+    return sorted({*flatten(asdict(Config())), *own, *groups, "compile", "distribute"})

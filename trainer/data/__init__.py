@@ -1,0 +1,1 @@
+"""Sources that turn files into examples."""

@@ -1,0 +1,176 @@
+"""Sources that are arrays in memory."""
+
+import gzip
+import math
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from trainer.data import paths, sequences
+from trainer.data.examples import Description, Examples, require_finite, split, task_of
+from trainer.errors import BadInput, suggest
+
+IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+STATISTICS_VALUES = 20_000_000  # enough to standardise by, and quick for any size of data
+
+
+def digits(validation_fraction: float, seed: int | None) -> Examples:
+    """The 8x8 digits that scikit-learn bundles, from the UCI repository (E. Alpaydin and C. Kaynak)."""
+    from sklearn.datasets import load_digits
+
+    bunch = load_digits()
+    return from_arrays((bunch.images.astype("float32"), bunch.target), None, validation_fraction, seed)
+
+
+def keras_dataset(name: str, seed: int | None) -> Examples:
+    known = [one for one in dir(keras.datasets) if not one.startswith("_")]
+    if name not in known:
+        raise BadInput(f"data.name={name} is not in keras.datasets. {suggest(str(name), known)}")
+    try:
+        train, test = getattr(keras.datasets, name).load_data()
+    except Exception as error:
+        # Keras raises a bare Exception for a failed download.
+        if "URL fetch failure" not in str(error):
+            raise
+        raise BadInput(f"Cannot download {name}. Check the network, or use data=idx or data=npz on files.") from error
+    return from_arrays(train, test, 0, seed)
+
+
+def idx(path: str, validation_fraction: float, seed: int | None) -> Examples:
+    folder = paths.existing(path, folder=True)
+
+    def pair(*prefixes: str) -> tuple[np.ndarray, np.ndarray] | None:
+        files = [file for file in sorted(folder.iterdir()) if any(prefix in file.name.lower() for prefix in prefixes)]
+        x, y = (
+            [file for file in files if part in file.name.lower() and file.is_file()] for part in ("images", "labels")
+        )
+        if bool(x) != bool(y):
+            raise BadInput(f"{folder} has {(x or y)[0].name}, but no file of {'labels' if x else 'images'} for it.")
+        if len({file.name.removesuffix(".gz") for file in x}) > 1:
+            raise BadInput(f"{folder} has both {x[0].name} and {x[-1].name}. Keep one data set in a folder.")
+        return (read_idx(x[0]), read_idx(y[0])) if x else None
+
+    train = pair("train")
+    if train is None:
+        raise BadInput(f"{folder} has no IDX files. It needs train-images-idx3-ubyte and train-labels-idx1-ubyte.")
+    return from_arrays(train, pair("t10k", "test"), validation_fraction, seed)
+
+
+def read_idx(path: Path) -> np.ndarray:
+    try:
+        raw = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
+        dtype, rank = np.dtype(IDX_TYPES[raw[2]]), raw[3]
+        array = np.frombuffer(raw, dtype, offset=4 + 4 * rank).reshape(np.frombuffer(raw, ">u4", rank, 4))
+    except (LookupError, ValueError, OSError, EOFError, zlib.error):
+        raise BadInput(f"{path} is not a whole IDX file. Download or copy it again.") from None
+    return array.astype(dtype.newbyteorder("="), copy=False)
+
+
+def npz(path: str, validation_fraction: float, task: str | None, seed: int | None) -> Examples:
+    arrays = read_npz(paths.existing(path))
+
+    def pair(*suffixes: str) -> tuple[np.ndarray, np.ndarray] | None:
+        found = [suffix for suffix in suffixes if f"x{suffix}" in arrays and f"y{suffix}" in arrays]
+        return (arrays[f"x{found[0]}"], arrays[f"y{found[0]}"]) if found else None
+
+    train = pair("_train", "")
+    if train is None:
+        raise BadInput(f"{path} holds {', '.join(arrays) or 'nothing'}. It needs x and y, or x_train and y_train.")
+    return from_arrays(train, pair("_val", "_test"), validation_fraction, seed, task)
+
+
+def read_npz(path: Path) -> dict[str, np.ndarray]:
+    try:
+        loaded = np.load(path, allow_pickle=False)
+        return {"x": loaded} if isinstance(loaded, np.ndarray) else {name.lower(): loaded[name] for name in loaded}
+    except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error):
+        raise BadInput(
+            f"{path} is not a NumPy file of plain arrays. Save numbers with numpy.savez; pickled objects are not read."
+        ) from None
+
+
+def from_arrays(train: Any, test: Any, fraction: float, seed: int | None, task: str | None = None) -> Examples:
+    parts = {name: _checked(part, name) for name, part in (("training", train), ("test", test)) if part is not None}
+    if "test" in parts and parts["test"][0].shape[1:] != parts["training"][0].shape[1:]:
+        shapes = [part[0].shape[1:] for part in parts.values()]
+        raise BadInput(f"Training examples are shaped {shapes[0]}, and test examples {shapes[1]}. Make them alike.")
+    description, labels = _describe_labels([part[1] for part in parts.values()], task)
+    splits = [(part[0], y, *part[2:]) for part, y in zip(parts.values(), labels, strict=True)]
+    if test is None and fraction:
+        splits = [tuple(array[rows] for array in splits[0]) for rows in split(len(labels[0]), fraction, seed)]
+    x = splits[0][0]
+    if x.dtype == object:
+        return sequences.bucketed(splits, description, seed)
+    description.input_shape = list(x.shape[1:])
+    if x.ndim == 2 and x.dtype.kind in "iu" and x.dtype.itemsize > 1 and x.min() >= 0:
+        description.vocabulary = max(int(part[0].max()) for part in splits) + 1
+    sample = x[:: math.ceil(x.size / STATISTICS_VALUES)]
+    # Columns of a table each have their own scale; pixels and time steps share one, by channel if they have channels.
+    axes = (0,) if x.ndim == 2 and x.dtype != np.uint8 else (0, 1, 2) if x.ndim == 4 else None
+    variance = sample.var(axes, dtype="float64")
+    description.mean = sample.mean(axes, dtype="float64").tolist()
+    description.variance = np.where(variance > 0, variance, 1.0).tolist()
+    return Examples(splits[0], splits[1] if len(splits) > 1 else None, description)
+
+
+def as_inputs(x: Any, name: str) -> np.ndarray:
+    if sequences.is_ragged(x):
+        return sequences.as_object_array(x)
+    x = np.asarray(x)
+    if x.dtype.kind not in "biuf":
+        raise BadInput(f"{name} holds {x.dtype} values, not numbers. Encode them, or use data=csv.")
+    if not x.ndim or not len(x):
+        raise BadInput(f"{name} has no rows.")
+    x = x.astype("float32", copy=False) if x.dtype.kind in "bf" else x
+    require_finite(x, name)
+    return x[:, None] if x.ndim == 1 else x
+
+
+def _checked(part: Any, name: str) -> tuple[np.ndarray, ...]:
+    x, *rest = as_inputs(part[0], f"The {name} x"), *map(np.asarray, part[1:])
+    for array in rest:
+        if array.shape[:1] != x.shape[:1]:
+            rows = len(array) if array.ndim else 0
+            raise BadInput(f"The {name} x has {len(x)} rows, and y has {rows}. They must be of the same length.")
+        require_finite(array, f"The {name} y")
+    return (x, *rest)
+
+
+def _describe_labels(parts: list[np.ndarray], task: str | None) -> tuple[Description, list[np.ndarray]]:
+    parts = [y[:, 0] if y.shape[1:] == (1,) else y for y in parts]
+    every = np.concatenate(parts)
+    if every.ndim == 2 and task != "regression" and np.isin(every, (0, 1)).all() and (every.sum(1) == 1).all():
+        return Description([], every.shape[1], "classification", one_hot=True), [y.astype("float32") for y in parts]
+    if every.ndim > 1 and every.dtype.kind == "f" and task is None:
+        task = "regression"
+    if task_of(every, task) == "regression":
+        parts = [y.astype("float32").reshape(len(y), -1) for y in parts]
+        return Description([], parts[0].shape[1], "regression"), parts
+    task = "next_token" if every.ndim == 2 else "classification"
+    if every.dtype.kind not in "biuf":
+        names = np.unique(every)
+        description = Description([], len(names), task, class_names=names.astype(str).tolist())
+        return description, [np.searchsorted(names, y) for y in parts]
+    if every.min() < 0:
+        raise BadInput(f"The label {every.min()} is out of range: classes count from 0. Or set data.task=regression.")
+    return Description([], max(int(every.max()) + 1, 2), task), [y.astype("int32") for y in parts]
+
+
+def read_inputs(path: Path, description: Description) -> tuple[Any, dict[str, list]]:
+    """Inputs to predict on, and columns that tell the rows apart."""
+    if path.suffix.lower() in (".npz", ".npy"):
+        arrays = read_npz(path)
+        name = next((name for name in ("x", "x_test", "x_val", "x_train") if name in arrays), None)
+        if name is None:
+            raise BadInput(f"{path} holds {', '.join(arrays)}. It needs an array named x.")
+        x = as_inputs(arrays[name], str(path))
+    else:
+        x = as_inputs(read_idx(path), str(path))
+    wanted = description.input_shape
+    if len(wanted) != x.ndim - 1 or any(size not in (None, got) for size, got in zip(wanted, x.shape[1:], strict=True)):
+        raise BadInput(f"{path} has examples shaped {x.shape[1:]}, and the model was trained on {tuple(wanted)}.")
+    return x, {}

@@ -1,0 +1,65 @@
+"""What a data source returns, and what follows from its labels."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from trainer.errors import BadInput
+
+# Integer targets with more distinct values than this are taken for amounts, unless `data.task` says otherwise.
+MOST_CLASSES = 1000
+
+
+@dataclass
+class Description:
+    """What a model needs to know of the data. It is saved as `data.json`."""
+
+    input_shape: list[int | None]
+    outputs: int  # classes, or numbers to predict
+    task: str  # classification, regression, or next_token: a class for each position
+    one_hot: bool = False
+    vocabulary: int | None = None  # set if the inputs are token ids
+    padded: bool = False  # token 0 is padding
+    mean: Any = None  # with `variance`, what built-in models standardise their inputs by
+    variance: Any = None
+    class_names: list[str] | None = None
+    source: str = "arrays"  # the module that reads raw files of this kind
+    encoding: dict[str, Any] = field(default_factory=dict)  # that module's own record of how
+
+
+@dataclass
+class Examples:
+    train: Any  # a tuple of arrays, a `tf.data.Dataset` of batches, or something with `batched(batch_size, shuffle)`
+    validation: Any
+    description: Description | None  # None if it is for the user's own model to know
+
+
+def split(count: int, fraction: float, seed: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """Row numbers to train and to validate on."""
+    order = np.random.default_rng(seed or 0).permutation(count)
+    held_out = math.ceil(count * fraction)
+    if held_out >= count:
+        raise BadInput(f"{count} examples are too few to hold some out. Add more, or set data.validation_fraction=0.")
+    return np.sort(order[held_out:]), np.sort(order[:held_out])
+
+
+def task_of(labels: np.ndarray, task: str | None) -> str:
+    if labels.dtype.kind not in "biuf":
+        return "classification"
+    whole = labels.dtype.kind != "f" or bool(np.all(labels == np.round(labels)))
+    if task == "classification" and not whole:
+        raise BadInput("The labels are not whole numbers, so they are no classes. Set data.task=regression.")
+    if task or not whole:
+        return task or "regression"
+    distinct = len(np.unique(labels))
+    few = distinct <= (20 if labels.dtype.kind == "f" else MOST_CLASSES)
+    return "classification" if few else "regression"
+
+
+def require_finite(array: np.ndarray, name: str) -> None:
+    # The extremes show any NaN or infinity without a second array of this size.
+    if array.dtype.kind == "f" and array.size and not (np.isfinite(array.min()) and np.isfinite(array.max())):
+        row = int(np.argwhere(~np.isfinite(array))[0][0])
+        raise BadInput(f"{name} has NaN or infinite values, first in row {row}. Fill them in, or drop those rows.")

@@ -1,0 +1,118 @@
+"""A folder of images per class, read from disk as they are needed."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.data import paths
+from trainer.data.examples import Description, Examples, split
+from trainer.errors import BadInput
+
+SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp")
+LARGEST_SHIFT = 0.125  # of the image's size
+PARALLEL = tf.data.AUTOTUNE
+
+
+def image_folder(
+    path: str, size: Any, channels: int, augment: bool, validation_fraction: float, seed: int | None
+) -> Examples:
+    folder = paths.existing(path, folder=True)
+    if channels not in (1, 3):
+        raise BadInput(f"data.channels={channels} must be 1 or 3.")
+    by_class = {one.name: _images_in(one) for one in sorted(folder.iterdir()) if one.is_dir() and not _hidden(one.name)}
+    by_class = {name: files for name, files in by_class.items() if files}
+    if len(by_class) < 2:
+        raise BadInput(f"{folder} needs two or more folders of images, one per class. It has {len(by_class)}.")
+    files = np.array([file for found in by_class.values() for file in found])
+    labels = np.repeat(np.arange(len(by_class), dtype="int32"), [len(found) for found in by_class.values()])
+    shape = [*(size if isinstance(size, list) else [size, size]), channels]
+    _check_readable(files)
+    description = Description(shape, len(by_class), "classification", class_names=list(by_class), source="images")
+    description.mean, description.variance = 127.5, 64.0**2
+    train, validation = split(len(files), validation_fraction, seed)
+    return Examples(
+        ImageFiles(files[train], labels[train], shape, seed, augment),
+        ImageFiles(files[validation], labels[validation], shape, seed, False) if len(validation) else None,
+        description,
+    )
+
+
+def _hidden(name: str) -> bool:
+    return name.startswith((".", "__"))
+
+
+def _images_in(folder: Path) -> list[str]:
+    found = [file for file in sorted(folder.rglob("*")) if file.suffix.lower() in SUFFIXES and file.is_file()]
+    return [str(file) for file in found if not any(map(_hidden, file.relative_to(folder).parts))]
+
+
+def _pixels(contents: tf.Tensor) -> tf.Tensor:
+    """Every format decodes to three channels, and not all to one."""
+    return tf.ensure_shape(tf.io.decode_image(contents, channels=3, expand_animations=False), [None, None, 3])
+
+
+def decode(contents: tf.Tensor, shape: list[Any]) -> tf.Tensor:
+    """Pixels from 0 to 255."""
+    image = tf.image.resize(_pixels(contents), shape[:2])
+    return tf.image.rgb_to_grayscale(image) if shape[2] == 1 else image
+
+
+def _check_readable(files: np.ndarray) -> None:
+    """One pass up front, so that a corrupt image is named now and not an hour into the run."""
+
+    def readable(file: tf.Tensor) -> tuple:
+        return file, tf.size(_pixels(tf.io.read_file(file)))
+
+    dataset = tf.data.Dataset.from_tensor_slices(files).map(readable, 4).ignore_errors().batch(1024)
+    good = {name.decode() for names, _ in dataset for name in names.numpy()}
+    if bad := [file for file in files if file not in good]:
+        more = f" Nor can {len(bad) - 1} more." if len(bad) > 1 else ""
+        raise BadInput(f"{bad[0]} cannot be read as an image.{more} Replace or remove it.")
+
+
+class ImageFiles:
+    def __init__(
+        self, files: np.ndarray, labels: np.ndarray, shape: list[Any], seed: int | None, augment: bool
+    ) -> None:
+        self._files, self._labels, self._shape, self._seed, self._augment = files, labels, shape, seed or 0, augment
+
+    def batched(self, batch_size: int, shuffle: bool) -> Any:
+        @tf.function(autograph=False)
+        def load(file: tf.Tensor, label: tf.Tensor, seed: tf.Tensor) -> tuple:
+            image = decode(tf.io.read_file(file), self._shape)
+            return self._augmented(image, seed) if self._augment else image, label
+
+        def open_pass(passes: int) -> tf.data.Dataset:
+            # All that is random follows from the seed and the pass, so a resumed run sees the same images.
+            random = np.random.default_rng([self._seed, passes])
+            order = random.permutation(len(self._files)) if shuffle else np.arange(len(self._files))
+            rows = (self._files[order], self._labels[order], random.integers(2**31, size=(len(order), 2)))
+            return tf.data.Dataset.from_tensor_slices(rows).map(load, PARALLEL).batch(batch_size).prefetch(2)
+
+        return open_pass
+
+    def _augmented(self, image: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+        margins = [[int(side * LARGEST_SHIFT)] * 2 for side in self._shape[:2]]
+        padded = tf.pad(tf.image.stateless_random_flip_left_right(image, seed), [*margins, [0, 0]], "REFLECT")
+        return tf.image.stateless_random_crop(padded, self._shape, seed + 1)
+
+
+def read_inputs(path: Path, description: Description) -> tuple[Any, dict[str, list]]:
+    files = _images_in(path) if path.is_dir() else [str(path)]
+    if not files:
+        raise BadInput(f"{path} holds no images. They must end in {', '.join(SUFFIXES)}.")
+    _check_readable(np.array(files))
+    images = ImageFiles(np.array(files), np.zeros(len(files)), description.input_shape, 0, augment=False)
+    return images.batched(64, shuffle=False)(0), {"file": files}
+
+
+def serving_inputs(description: Description) -> tuple[Any, Any]:
+    """The exported model's signature, and the function that turns it into the model's input."""
+
+    def preprocess(files: tf.Tensor) -> tf.Tensor:
+        shape = description.input_shape
+        return tf.map_fn(lambda contents: decode(contents, shape), files, fn_output_signature=tf.TensorSpec(shape))
+
+    return tf.TensorSpec([None], tf.string, "image_bytes"), preprocess

@@ -1,0 +1,104 @@
+"""From the `data` config to examples, and from those to `Model.fit`'s arguments."""
+
+import inspect
+import math
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from trainer.config import targets
+from trainer.config.schema import Config
+from trainer.data import arrays
+from trainer.data.examples import Description, Examples, task_of
+from trainer.errors import BadInput
+
+VALIDATION_FRACTION = 0.2  # of a user's function that returns one pair of arrays
+LABELLED_BATCHES = 1000  # read from a stream to find its classes, when the config leaves that to us
+
+
+def load(config: Config, trained_on: Description | None = None) -> Examples:
+    found = targets.build(config.data, seed=config.seed, batch_size=config.train.batch_size, trained_on=trained_on)
+    return found if isinstance(found, Examples) else _from_users_function(found, config)
+
+
+def _is_stream(part: Any) -> bool:
+    return isinstance(part, tf.data.Dataset | keras.utils.PyDataset) or inspect.isgenerator(part)
+
+
+def _from_users_function(found: Any, config: Config) -> Examples:
+    if isinstance(found, dict) and "train" in found:
+        train, validation = found["train"], found.get("validation", found.get("test"))
+    elif isinstance(found, tuple) and len(found) == 2 and (_is_stream(found[0]) or _are_splits(found)):
+        train, validation = found
+    elif _is_stream(found) or (isinstance(found, tuple) and len(found) in (2, 3)):
+        train, validation = found, None
+    else:
+        raise BadInput(
+            f"{config.data['_target_']} returned a {type(found).__name__}. Return (x, y), a batched tf.data.Dataset, "
+            "or two of either, to train and to validate on."
+        )
+    if _is_stream(train):
+        return Examples(train, validation, _describe_stream(train, config))
+    if any(isinstance(part, dict | tuple) for part in train[:2]):
+        return Examples(train, validation, None)
+    return arrays.from_arrays(train, validation, VALIDATION_FRACTION, config.seed)
+
+
+def _are_splits(found: tuple) -> bool:
+    return isinstance(found[0], tuple) and (found[1] is None or isinstance(found[1], tuple) or _is_stream(found[1]))
+
+
+def _describe_stream(stream: Any, config: Config) -> Description | None:
+    spec = getattr(stream, "element_spec", None)
+    if not (isinstance(spec, tuple) and len(spec) > 1 and all(isinstance(one, tf.TensorSpec) for one in spec)):
+        return None
+    if not spec[1].shape.rank:
+        raise BadInput(f"{config.data['_target_']} returned single examples. Add .batch(batch_size) to the dataset.")
+    batches = list(
+        stream.take(LABELLED_BATCHES).map(lambda x, y, *_: (tf.reduce_max(x) if x.dtype.is_integer else 0, y))
+    )
+    if not batches:
+        return None
+    labels = np.concatenate([y.numpy().ravel() for _, y in batches])
+    shape, label_shape = spec[0].shape[1:].as_list(), spec[1].shape[1:]
+    if labels.dtype.kind == "f" and (label_shape.num_elements() != 1 or task_of(labels, None) == "regression"):
+        one_hot = label_shape.rank == 1 and all(
+            np.isin(y, (0, 1)).all() and (np.sum(y, 1) == 1).all() for _, y in batches
+        )
+        return Description(
+            shape, label_shape.num_elements() or 1, "classification" if one_hot else "regression", one_hot
+        )
+    task = "classification" if label_shape.num_elements() == 1 else "next_token"
+    description = Description(shape, max(int(labels.max()) + 1, 2), task)
+    if len(shape) == 1 and spec[0].dtype in (tf.int32, tf.int64):
+        description.vocabulary = max(int(largest) for largest, _ in batches) + 1
+    return description
+
+
+def fit_arguments(part: Any, batch_size: int | None, shuffle: bool) -> dict[str, Any]:
+    if hasattr(part, "batched"):
+        return {"x": part.batched(batch_size, shuffle)}
+    if _is_stream(part):
+        return {"x": part}
+    return dict(zip(("x", "y", "sample_weight"), part, strict=False), batch_size=batch_size)
+
+
+def _dataset(arguments: dict[str, Any]) -> Any:
+    return arguments["x"](0) if inspect.isfunction(arguments["x"]) else arguments["x"]
+
+
+def some_inputs(arguments: dict[str, Any]) -> Any:
+    """A few rows of data that has a description."""
+    x = _dataset(arguments)
+    return next(iter(x.take(1)))[0][:2] if isinstance(x, tf.data.Dataset) else x[:2]
+
+
+def steps_per_pass(arguments: dict[str, Any]) -> int | None:
+    x = _dataset(arguments)
+    if isinstance(x, tf.data.Dataset):
+        return max(int(x.cardinality()), 0) or None
+    if _is_stream(x):
+        return getattr(x, "num_batches", None)
+    return math.ceil(len(keras.tree.flatten(x)[0]) / arguments["batch_size"])

@@ -1,0 +1,70 @@
+"""Next-character training on a text file."""
+
+import unicodedata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.data import paths
+from trainer.data.examples import Description, Examples
+from trainer.errors import BadInput
+
+UNKNOWN = "\ufffd"  # token 0, for a character that the training text lacks
+
+
+def _code_points(text: str) -> np.ndarray:
+    # Systems differ in whether they save an accent with its letter or after it.
+    return np.frombuffer(unicodedata.normalize("NFC", text).encode("utf-32-le"), "<u4")
+
+
+def _tokens(points: np.ndarray, alphabet: np.ndarray) -> np.ndarray:
+    table = np.zeros(max(points.max(initial=0), alphabet.max()) + 1, "int32")
+    table[alphabet] = np.arange(1, len(alphabet) + 1)
+    return table[points]
+
+
+def text_file(path: str, length: int, encoding: str, validation_fraction: float) -> Examples:
+    points = _code_points(paths.read_text(paths.existing(path), encoding))
+    if not points.all():
+        raise BadInput(f"{path} has NUL characters, so it is not {encoding} text. Set data.encoding, such as utf-16.")
+    windows = (len(points) - 1) // length
+    held_out = int(np.ceil(windows * validation_fraction))
+    if windows <= held_out:
+        raise BadInput(f"{path} has {len(points)} characters, too few for data.length={length}. Lower that.")
+    # The text's end is held out whole: random windows would each have their neighbours in the training set.
+    edge = windows - held_out
+    alphabet = np.unique(points[: edge * length + 1])
+    tokens = _tokens(points, alphabet)
+    x, y = (tokens[start : start + windows * length].reshape(windows, length) for start in (0, 1))
+    names = [UNKNOWN, *map(chr, alphabet)]
+    description = Description([length], len(names), "next_token", vocabulary=len(names), class_names=names)
+    description.source, description.encoding = "text", {"encoding": encoding}
+    return Examples((x[:edge], y[:edge]), (x[edge:], y[edge:]) if held_out else None, description)
+
+
+def _alphabet(description: Description) -> np.ndarray:
+    return np.array([ord(name) for name in (description.class_names or [])[1:]])
+
+
+def read_inputs(path: Path, description: Description) -> tuple[Any, dict[str, list]]:
+    """Each line is a prompt. The model is causal, so what pads a short one on the right changes nothing."""
+    lines = [line for line in paths.read_text(path, description.encoding["encoding"]).split("\n") if line]
+    if not lines:
+        raise BadInput(f"{path} has no text. Put one prompt on each line.")
+    length = description.input_shape[0] or 0
+    rows = [_tokens(_code_points(line), _alphabet(description))[-length:] for line in lines]
+    x = np.stack([np.pad(row, (0, length - len(row))) for row in rows])
+    return x, {"text": lines, "position": [len(row) - 1 for row in rows]}
+
+
+def serving_inputs(description: Description) -> tuple[Any, Any]:
+    alphabet, length = tf.constant(_alphabet(description), tf.int32), description.input_shape[0] or 0
+
+    def preprocess(text: tf.Tensor) -> tf.Tensor:
+        points = tf.strings.unicode_decode(text, "UTF-8")[:, -length:].to_tensor(-1, shape=[None, length])
+        matches = tf.equal(points[..., None], alphabet)
+        return tf.where(tf.reduce_any(matches, -1), tf.argmax(matches, -1, tf.int32) + 1, 0)
+
+    return tf.TensorSpec([None], tf.string, "text"), preprocess

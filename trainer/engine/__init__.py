@@ -1,0 +1,1 @@
+"""The step and the loop around it. It knows nothing of Hydra, files or TensorBoard."""

@@ -1,0 +1,111 @@
+"""Keras callbacks, as an observer of the loop."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from trainer import private
+from trainer.engine.loop import Observer
+from trainer.engine.program import Block
+
+BATCH_HOOKS = {
+    True: ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end"),
+    False: ("on_test_batch_begin", "on_test_batch_end"),
+}
+# What Keras's own callbacks remember from one epoch to the next.
+MEMORY = ("wait", "best", "best_epoch", "stopped_epoch", "cooldown_counter", "best_weights", "history", "epoch")
+
+
+def needs_batches(callback: keras.callbacks.Callback, training: bool) -> bool:
+    """Some of Keras's own callbacks define batch hooks that do nothing at epoch frequency."""
+    for hook in BATCH_HOOKS[training]:
+        function = getattr(getattr(callback, hook), "__func__", None)
+        if function is getattr(keras.callbacks.Callback, hook):
+            continue
+        if not getattr(function, "__module__", "").startswith("keras.") or not _rests_between_epochs(callback):
+            return True
+    return False
+
+
+def _rests_between_epochs(callback: keras.callbacks.Callback) -> bool:
+    if isinstance(callback, keras.callbacks.TensorBoard):
+        return callback.update_freq == "epoch" and not private.profiles_batches(callback)
+    # The step stops at the first loss that is not finite, so TerminateOnNaN sees it at the end of a block.
+    coarse = (keras.callbacks.ProgbarLogger, keras.callbacks.TerminateOnNaN)
+    return isinstance(callback, coarse) or getattr(callback, "save_freq", None) == "epoch"
+
+
+class Callbacks(Observer):
+    def __init__(self, callbacks: list[Any], model: keras.Model, **params: Any) -> None:
+        self.list = keras.callbacks.CallbackList(list(callbacks), add_history=True, model=model, **params)
+        self.history = model.history
+        everyone = self.list.callbacks
+        self.per_batch = {phase: [one for one in everyone if needs_batches(one, phase)] for phase in BATCH_HOOKS}
+        coarse = (keras.callbacks.ProgbarLogger, keras.callbacks.TerminateOnNaN)
+        self._hears_blocks = bool(self.per_batch[True]) or any(isinstance(one, coarse) for one in everyone)
+        self._recalled: list[dict[str, Any]] = []
+
+    def most_steps(self, training: bool) -> float:
+        # With steps_per_execution pinned, hooks run once per execution, as in Keras.
+        return 1 if self.per_batch[training] and not self.loop.plan.steps_per_execution else math.inf
+
+    def on_begin(self) -> None:
+        self.list.on_train_begin()
+        for callback, memory in zip(self.list.callbacks, self._recalled, strict=False):
+            vars(callback).update(memory)
+        progress = self.loop.progress
+        progress.epoch = private.restored_epoch(self.loop.model) or progress.epoch
+
+    def on_epoch_begin(self) -> None:
+        # An epoch that is resumed has begun already, and a scheduler would change the rate a second time.
+        resumed = self.loop.progress.step_in_epoch > 0
+        for callback in self.list.callbacks:
+            if not (resumed and isinstance(callback, keras.callbacks.LearningRateScheduler)):
+                callback.on_epoch_begin(self.loop.progress.epoch, {})
+
+    def before_block(self) -> None:
+        if self._hears_blocks:
+            self.list.on_train_batch_begin(self.loop.progress.step_in_epoch)
+        if self.per_batch[True]:
+            self.loop.replicas.push()
+
+    def after_block(self, block: Block) -> None:
+        if self.per_batch[True]:
+            self.loop.replicas.pull()
+        if self._hears_blocks:
+            self.list.on_train_batch_end(self.loop.progress.step_in_epoch - 1, self.loop.logs())
+
+    def on_validation_begin(self) -> None:
+        self.list.on_test_begin()
+
+    def before_validation_block(self, step: int) -> None:
+        if self.per_batch[False]:
+            self.list.on_test_batch_begin(step)
+
+    def after_validation_block(self, step: int, logs: Callable[[], dict[str, Any]]) -> None:
+        if self.per_batch[False]:
+            self.list.on_test_batch_end(step - 1, logs())
+
+    def on_validation_end(self, logs: dict[str, Any]) -> None:
+        self.list.on_test_end(logs)
+
+    def on_epoch_end(self, logs: dict[str, Any]) -> None:
+        self.list.on_epoch_end(self.loop.progress.epoch, logs)
+
+    def on_end(self) -> None:
+        self.list.on_train_end(self.loop.progress.logs or None)
+
+    def memory(self) -> list[dict[str, Any]]:
+        """For a checkpoint. The user's own callbacks may hold anything, so only Keras's are remembered."""
+        kinds = (keras.callbacks.EarlyStopping, keras.callbacks.ReduceLROnPlateau, keras.callbacks.ModelCheckpoint)
+        return [
+            {name: vars(one)[name] for name in MEMORY if name in vars(one)}
+            if isinstance(one, (*kinds, keras.callbacks.History))
+            else {}
+            for one in self.list.callbacks
+        ]
+
+    def recall(self, memory: list[dict[str, Any]]) -> None:
+        self._recalled = memory

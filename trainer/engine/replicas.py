@@ -1,0 +1,156 @@
+"""Each device's copy of the state, and the sums between devices.
+
+The user's model is never rebuilt. While a replica's work is traced, the model's variables stand for that replica's
+copies, and no strategy is in scope, so Keras computes exactly what it would on one device.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from trainer import private
+from trainer.devices import Devices
+from trainer.engine.state import State
+
+# Replicas' seeds differ by multiples of this. It is above any seed that Keras makes, so the remainder is the first
+# replica's seed, and it is no multiple of the modulus by which Keras folds a seed into 32 bits.
+SEED_STRIDE = 2**40 + 1_000_003
+
+
+class OneReplica:
+    """The model's own variables are the only copy, so there is nothing to move."""
+
+    def __init__(self, devices: Devices, state: State) -> None:
+        self.devices, self.state = devices, state
+        self.count = devices.replicas
+        self.local = range(len(devices.names))
+
+    def on(self, replica: int) -> Any:
+        return nullcontext()
+
+    def each(self, work: Callable, *per_replica: Sequence[Any]) -> list[Any]:
+        """`work(replica, ...)` for each local replica, on its device and its variables."""
+        results = []
+        for replica in self.local:
+            with self.on(replica):
+                results.append(work(replica, *(values[replica] for values in per_replica)))
+        return results
+
+    def each_in_lockstep(self, work: Callable, *per_replica: Sequence[Any]) -> list[Any]:
+        """As `each`, for work that talks to the other replicas on its way."""
+        return self.each(work, *per_replica)
+
+    def sum(self, per_replica: list[tf.Tensor]) -> list[tf.Tensor]:
+        return per_replica
+
+    def push(self) -> None:
+        """Bring the replicas up to date with the model."""
+
+    def pull(self) -> None:
+        """Bring the model up to date with the replicas."""
+
+    def pull_metrics(self) -> None:
+        """The part of `pull` that a log line needs."""
+
+    def read(self, variable: keras.Variable) -> tf.Variable:
+        """The first local replica's copy."""
+        return variable.value
+
+
+class Mirrors(OneReplica):
+    def __init__(self, devices: Devices, state: State) -> None:
+        super().__init__(devices, state)
+        self.strategy = devices.strategy
+        self._variables = state.variables()
+        self._metrics = {id(variable) for variable in state.metrics}
+        # A model built under the user's strategy has mirrors already.
+        self._adopted = [one for one in self._variables if not isinstance(one.value, tf.distribute.DistributedValues)]
+        self._mirror = {id(variable): variable.value for variable in self._variables}
+        with self.strategy.scope():
+            self._mirror |= {id(variable): self._mirrored(variable) for variable in self._adopted}
+        self._copies = {key: self.strategy.experimental_local_results(one) for key, one in self._mirror.items()}
+        self._pull_metrics = tf.function(self._sum_metrics, autograph=False)
+        # Mirroring gave every worker the chief's values.
+        self.pull()
+        self.push()
+
+    def _mirrored(self, variable: keras.Variable) -> tf.Variable:
+        value = variable.value
+        return tf.Variable(
+            value.read_value() * 0 if id(variable) in self._metrics else value.read_value(),
+            trainable=value.trainable,
+            name=variable.name,
+            aggregation=value.aggregation,
+            synchronization=value.synchronization,
+        )
+
+    @contextmanager
+    def on(self, replica: int) -> Iterator[None]:
+        pairs = [(variable, self._copies[id(variable)][replica]) for variable in self._variables]
+        with tf.device(self.devices.names[replica]), private.substituted(pairs, self.state.optimizers):
+            yield
+
+    def each_in_lockstep(self, work: Callable, *per_replica: Sequence[Any]) -> list[Any]:
+        results: dict[int, Any] = {}
+
+        def on_replica() -> None:
+            replica = int(tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group))
+            replica %= len(self.local)
+            results[replica] = work(replica, *(values[replica] for values in per_replica))
+
+        pairs = [(variable, self._mirror[id(variable)]) for variable in self._variables]
+        with self.strategy.scope(), private.substituted(pairs, self.state.optimizers):
+            self.strategy.run(on_replica)
+        return [results[replica] for replica in self.local]
+
+    def sum(self, per_replica: list[tf.Tensor]) -> list[tf.Tensor]:
+        return self.devices.all_reduce(per_replica)
+
+    def push(self) -> None:
+        for variable in self._adopted:
+            for replica, copy in enumerate(self._copies[id(variable)], self.devices.first_replica):
+                value = variable.value.read_value()
+                # Metrics are summed over the replicas, so only one may hold what was counted so far.
+                copy.assign(tf.zeros_like(value) if replica and id(variable) in self._metrics else value)
+        self._separate_seeds()
+
+    def _separate_seeds(self) -> None:
+        for variable in filter(private.is_seed, self._variables):
+            first = self._seed_of_first_replica(variable)
+            for replica, copy in enumerate(self._copies[id(variable)], self.devices.first_replica):
+                copy.assign(first + [replica * SEED_STRIDE, 0])  # noqa: RUF005
+
+    def _seed_of_first_replica(self, variable: keras.Variable) -> tf.Tensor:
+        return self.read(variable).read_value() % SEED_STRIDE
+
+    def pull(self) -> None:
+        self.pull_metrics()
+        for variable in self._adopted:
+            if private.is_seed(variable):
+                variable.assign(self._seed_of_first_replica(variable))
+            elif id(variable) not in self._metrics:
+                variable.assign(self.read(variable))
+
+    def pull_metrics(self) -> None:
+        self._pull_metrics()
+
+    def _sum_metrics(self) -> None:
+        metrics = [variable for variable in self._adopted if id(variable) in self._metrics]
+        if not metrics:
+            return
+        packed = self.each(
+            lambda _: tf.concat([tf.cast(tf.reshape(variable, [-1]), tf.float64) for variable in metrics], 0)
+        )
+        totals = tf.split(self.sum(packed)[0], [variable.shape.num_elements() for variable in metrics])
+        for variable, total in zip(metrics, totals, strict=True):
+            variable.assign(tf.cast(tf.reshape(total, variable.shape), variable.dtype))
+
+    def read(self, variable: keras.Variable) -> tf.Variable:
+        return self._copies[id(variable)][0]
+
+
+def replicate(devices: Devices, state: State) -> OneReplica:
+    return Mirrors(devices, state) if devices.strategy else OneReplica(devices, state)

@@ -1,0 +1,102 @@
+"""What to train, as the command line and `trainer.fit` both describe it, and making that ready to run."""
+
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from trainer import private
+from trainer.config.schema import Config
+from trainer.devices import Devices
+from trainer.engine import identity
+from trainer.engine.feed import Feed, Position
+from trainer.engine.inputs import feed_for
+from trainer.engine.loop import Schedule
+from trainer.engine.session import Session
+from trainer.errors import BadInput
+from trainer.models.hooks import has_own
+
+
+@dataclass
+class Job:
+    model: keras.Model
+    train: dict[str, Any]  # `Model.fit`'s arguments about data: x, y, sample_weight, batch_size and so on
+    validation: dict[str, Any] | None
+    schedule: Schedule
+    shuffle: bool = True
+    callbacks: list[Any] = field(default_factory=list)
+    initial_epoch: int = 0
+    data_record: dict[str, Any] | None = None  # how raw files became inputs, to be saved with the model
+
+
+@dataclass
+class Prepared:
+    session: Session
+    feed: Feed
+    validation: Feed | None
+    schedule: Schedule
+    seed: int
+    planned_steps: int | None
+
+    @property
+    def later_compiles(self) -> float:
+        """What a plan compiles besides its first step, in units of that. Evaluation has no backward pass."""
+        shapes = [1 + one.has_short_batch if one else 0 for one in (self.feed, self.validation)]
+        return shapes[0] - 1 + shapes[1] / 3
+
+
+def prepare(config: Config, job: Job, devices: Devices, seed: int | None = None) -> Prepared:
+    seed = seed if seed is not None else config.seed
+    # Without a seed, the order follows `keras.utils.set_random_seed`, as the layers' own seeds do.
+    seed = devices.from_chief(random.randrange(2**31) if seed is None else seed)
+    feed = feed_for(devices, seed=seed if job.shuffle else None, **job.train)
+    feed.position = Position(passes=job.initial_epoch)
+    if job.schedule.steps_per_epoch is None and feed.endless:
+        if job.schedule.steps is None:
+            raise BadInput("The data never ends, so an epoch has no length. Set steps_per_epoch or train.steps.")
+        job.schedule = replace(job.schedule, steps_per_epoch=job.schedule.steps)
+    validation = job.validation and feed_for(devices, seed=None, **job.validation)
+    if validation and validation.endless and job.schedule.validation_steps is None:
+        raise BadInput("The validation data never ends. Set validation_steps.")
+    for one in filter(None, (feed, validation)) if devices.workers > 1 else ():
+        _check_workers_read_alike(one, devices)
+    session = Session.of(job.model, devices, feed, _accumulation(config, job.model), bool(config.compile.run_eagerly))
+    session.state.skipped_in_a_row.assign(0)
+    session.replicas.push()
+    planned = job.schedule.planned_steps(feed.steps, job.initial_epoch)
+    return Prepared(session, feed, validation or None, job.schedule, seed, planned)
+
+
+def _check_workers_read_alike(feed: Feed, devices: Devices) -> None:
+    """Each worker reads every batch and takes its own rows, so all must see the same batches."""
+    mine = identity.of_data(feed) + identity.of_tensors(feed.sample)
+    if devices.most(devices.from_chief(mine) != mine):
+        raise BadInput(
+            "The workers read different batches. Give each the whole data set, unsharded, and shuffle it with a seed."
+        )
+
+
+def _accumulation(config: Config, model: keras.Model) -> int:
+    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    # In a model's own train step, its optimizer accumulates in Keras's way.
+    its_own = None if has_own(model, "train_step") else getattr(optimizer, "gradient_accumulation_steps", None)
+    return config.train.accumulation_steps or its_own or 1
+
+
+@contextmanager
+def process_settings(config: Config) -> Iterator[None]:
+    """TensorFlow's global switches, put back afterwards."""
+    with ExitStack() as stack:
+        if config.deterministic and not private.determinism_enabled():
+            tf.config.experimental.enable_op_determinism()
+            stack.callback(private.disable_determinism)
+        if config.compile.tf32 is not None:
+            switch = tf.config.experimental.enable_tensor_float_32_execution
+            stack.callback(switch, tf.config.experimental.tensor_float_32_execution_enabled())
+            switch(config.compile.tf32)
+        stack.enter_context(private.outside_strategy_scope())
+        yield

@@ -1,0 +1,1 @@
+"""Plain Keras models, and compiling them from the config."""

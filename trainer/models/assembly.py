@@ -1,0 +1,81 @@
+"""From the config to a model that fits the data."""
+
+import fnmatch
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from trainer import private
+from trainer.config import targets
+from trainer.config.schema import Config, Train
+from trainer.data import paths
+from trainer.data.examples import Description
+from trainer.errors import BadInput
+
+
+def build(config: Config, data: Description | None) -> keras.Model:
+    for module in config.imports:
+        targets.resolve(module)
+    target = config.model["_target_"]
+    if data is None and target.startswith("trainer.") and not target.endswith("saved"):
+        raise BadInput("The built-in models take one array or tensor and one label. Use model=custom for this data.")
+    offered = {"data": data}
+    if data:
+        offered |= {"input_shape": tuple(data.input_shape), "outputs": data.outputs, "num_classes": data.outputs}
+    model = targets.build(config.model, **offered)
+    if not isinstance(model, keras.Model):
+        raise BadInput(f"{target} returned a {type(model).__name__}. It must return a keras.Model.")
+    return model
+
+
+def check_fit(model: keras.Model, data: Description, x: Any) -> Any:
+    """Returns the model's output for the batch `x`."""
+    try:
+        wanted = model.input_shape if isinstance(model, keras.Sequential | keras.Function) else None
+    except AttributeError:
+        wanted = None
+    got = tuple(x.shape[1:])
+    if isinstance(wanted, tuple) and not _shapes_fit(wanted[1:], got):
+        raise BadInput(f"The model takes examples shaped {wanted[1:]}, and the data's are {got}. Change one of them.")
+    y_pred = private.call_model(model, x, training=False)
+    width = getattr(y_pred, "shape", [None])[-1]
+    if width is None or keras.tree.is_nested(y_pred):
+        return y_pred
+    if data.task != "regression" and data.outputs > max(width, 2):
+        raise BadInput(
+            f"The label {data.outputs - 1} is out of range for a model with {width} outputs. Give it {data.outputs}."
+        )
+    if (data.task == "regression" or data.one_hot) and width != data.outputs:
+        raise BadInput(f"The model has {width} outputs, and each target has {data.outputs} numbers. Make them alike.")
+    return y_pred
+
+
+def _shapes_fit(wanted: tuple, got: tuple) -> bool:
+    """Keras adds or drops a last axis of 1."""
+    return any(
+        len(one) == len(wanted) and all(size in (None, own) for size, own in zip(wanted, one, strict=True))
+        for one in (got, (*got, 1), got[:-1] if got[-1:] == (1,) else got)
+    )
+
+
+def adapt(model: keras.Model, train: Train) -> None:
+    """Start from other weights, and freeze layers."""
+    if train.initial_weights:
+        file = Path(train.initial_weights).expanduser()
+        if file.is_dir():
+            file = file / "model.weights.h5" if (file / "model.weights.h5").exists() else file / "model.keras"
+        try:
+            model.load_weights(paths.existing(file))
+        except BadInput:
+            raise
+        except (ValueError, OSError) as error:
+            raise BadInput(f"The weights in {file} do not fit the model: {str(error).splitlines()[0]}") from None
+    layers = private.layers_of(model)[1:]
+    for pattern in train.freeze:
+        matching = [layer for layer in layers if fnmatch.fnmatchcase(layer.name, pattern)]
+        if not matching:
+            names = ", ".join(layer.name for layer in layers[:30])
+            raise BadInput(f"train.freeze: no layer matches {pattern}. The layers are {names}.")
+        for layer in matching:
+            layer.trainable = False

@@ -1,0 +1,1 @@
+"""What people read: the console, TensorBoard, profiles and comparisons."""

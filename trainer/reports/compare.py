@@ -1,0 +1,107 @@
+"""Runs side by side. It reads JSON and YAML as data, and does not load TensorFlow."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from trainer.config.schema import flatten
+from trainer.errors import BadInput
+from trainer.reports import text
+from trainer.storage.run_folder import RunFolder
+
+# Step times mean the same only where these are equal.
+COMPARABLE_BY = {
+    "hardware": lambda summary: summary.get("hardware"),
+    "batch size": lambda summary: summary.get("effective", {}).get("batch_size"),
+    "data": lambda summary: summary.get("identity", {}).get("data or batch size"),
+    "model": lambda summary: summary.get("identity", {}).get("model"),
+}
+# The plan column says what these came to.
+SHOWN_AS_PLAN = tuple(f"compile.{key}" for key in ("measure", "run_eagerly", "jit_compile", "xla_reach"))
+
+
+def break_even(base_compile: float, base_ms: float, compile_seconds: float, step_ms: float) -> int | None:
+    """The steps after which a faster plan has won back its longer compiling."""
+    return math.ceil(max(compile_seconds - base_compile, 0) * 1e3 / (base_ms - step_ms)) if step_ms < base_ms else None
+
+
+def find_runs(paths: Sequence[str | Path]) -> list[Path]:
+    found: list[Path] = []
+    for path in map(Path, paths):
+        below = sorted((file.parent for file in path.rglob("summary.json")), key=_naturally)
+        if not below:
+            raise BadInput(f"There is no run in {path}. Name a run's folder, or a folder that holds some.")
+        found += below
+    return list(dict.fromkeys(found))
+
+
+def _naturally(path: Path) -> list[tuple[int, str]]:
+    """A sweep's folders start with the job's number."""
+    return [(int(head) if (head := part.partition("-")[0]).isdigit() else -1, part) for part in path.parts]
+
+
+def compare(paths: Sequence[str | Path]) -> dict[str, Any]:
+    loaded, notes = [], []
+    for path in find_runs(paths):
+        folder = RunFolder(path)
+        try:
+            loaded.append((path, folder.summary(), flatten(folder.config()) if folder.config_file.exists() else {}))
+        except BadInput as error:
+            notes.append(f"Left out: {error}")
+    if not loaded:
+        raise BadInput(notes[0].removeprefix("Left out: "))
+    configs = [config for _, _, config in loaded if config]
+    keys = dict.fromkeys(key for config in configs for key in config if key != "run_dir")
+    differing = [key for key in keys if len({repr(config.get(key)) for config in configs}) > 1]
+    timed = [summary for _, summary, _ in loaded if (summary.get("step_ms") or {}).get("median")]
+    if apart := [name for name, value in COMPARABLE_BY.items() if len({value(summary) for summary in timed}) > 1]:
+        notes.append(f"These runs are not comparable in speed: they differ in {', '.join(apart)}.")
+    runs = [
+        {"run": str(path), "settings": {key: config.get(key) for key in differing}, **_figures(summary, timed)}
+        for path, summary, config in loaded
+    ]
+    return {"runs": runs, "comparable": not apart, "notes": notes}
+
+
+def _figures(summary: dict[str, Any], timed: list[dict[str, Any]]) -> dict[str, Any]:
+    """Speed-up and break-even are over the first run that has a step time."""
+    kept = ("status", "steps", "step_ms", "compile_seconds", "peak_memory_mb", "metrics", "effective", "error")
+    figures = {key: summary.get(key) for key in kept} | {"speedup": None, "break_even_steps": None}
+    if step_ms := (summary.get("step_ms") or {}).get("median"):
+        base_ms, base_compile = timed[0]["step_ms"]["median"], timed[0].get("compile_seconds") or 0
+        figures["speedup"] = base_ms / step_ms
+        figures["break_even_steps"] = break_even(base_compile, base_ms, summary.get("compile_seconds") or 0, step_ms)
+    return figures
+
+
+def _plan(effective: dict[str, Any]) -> str:
+    if not effective:
+        return ""
+    mode = "eager" if effective.get("run_eagerly") else "graph"
+    return f"XLA {effective.get('xla_reach') or ''}".strip() if effective.get("jit_compile") else mode
+
+
+def show(comparison: dict[str, Any]) -> None:
+    runs = comparison["runs"]
+    settings = [key for key in runs[0]["settings"] if key not in SHOWN_AS_PLAN]
+    metrics = list(dict.fromkeys(name for run in runs for name in run["metrics"] or {}))
+    metrics = [name for name in metrics if name.startswith("val_")] or metrics
+    timing = ["step ms", "p95 ms", "speed-up", "compile s", "break-even", "memory MB"]
+    rows = [
+        [
+            Path(run["run"]).name,
+            run["status"],
+            _plan(run["effective"]),
+            *(run["settings"][key] for key in settings),
+            *((run["step_ms"] or {}).get(key) for key in ("median", "p95")),
+            *(run[key] for key in ("speedup", "compile_seconds", "break_even_steps")),
+            max((run["peak_memory_mb"] or {}).values(), default=None),
+            *((run["metrics"] or {}).get(name) for name in metrics),
+        ]
+        for run in runs
+    ]
+    console = text.console()
+    console.print(text.table(None, ["run", "status", "plan", *settings, *timing, *metrics], rows))
+    for note in comparison["notes"]:
+        console.print(note, soft_wrap=True)

@@ -1,0 +1,122 @@
+"""What a run shows in TensorBoard."""
+
+import math
+import time
+from typing import Any
+
+import psutil
+from tensorboard.plugins.custom_scalar import layout_pb2
+from tensorboard.plugins.custom_scalar import summary as custom_scalar
+from tensorboard.plugins.hparams import api as hparams
+from tensorboard.plugins.hparams.summary_v2 import hparams_config_pb, hparams_pb
+
+from trainer.config.schema import Config
+from trainer.engine.loop import Observer
+from trainer.engine.program import Block
+from trainer.reports import summary
+from trainer.reports.events import EventFile
+
+# Blocks of one step can be a millisecond apart, and writing after each would double the step.
+WRITE_SECONDS = 0.25
+HPARAMS_METRICS = (
+    *("time/step_ms", "time/compile_seconds", "throughput/examples_per_second"),
+    *("validation/loss", "validation/accuracy"),
+)
+TIMING_CHARTS = {
+    "Step time (ms)": r"^time/step_ms",
+    "Where a step waits (ms)": r"^time/(input_wait|all_reduce)_ms$",
+    "Compute time per device (ms)": r"^device/.*/compute_ms$",
+    "Examples per second": r"^throughput/examples_per_second$",
+    "Compile time (s)": r"^time/compile_seconds$",
+    "Memory (MB)": r"^(memory/|device/.*/peak_memory_mb$)",
+}
+
+
+def _layout() -> Any:
+    charts = [
+        layout_pb2.Chart(title=title, multiline=layout_pb2.MultilineChartContent(tag=[pattern]))
+        for title, pattern in TIMING_CHARTS.items()
+    ]
+    return custom_scalar.pb(layout_pb2.Layout(category=[layout_pb2.Category(title="Timing", chart=charts)]))
+
+
+class TensorBoardReport(Observer):
+    def __init__(self, events: EventFile, config: Config, run_name: str) -> None:
+        self._events, self._config, self._run_name = events, config, run_name
+        self._written, self._written_step = -math.inf, -1
+        self._steady: list[Block] = []
+        self._has_graph = False
+
+    def on_begin(self) -> None:
+        values = self._hparams()
+        columns = [hparams.HParam(name) for name in values]
+        self._events.summary(hparams_config_pb(columns, [hparams.Metric(tag) for tag in HPARAMS_METRICS]))
+        self._events.summary(hparams_pb(values, trial_id=self._run_name))
+        self._events.summary(_layout())
+
+    def _hparams(self) -> dict[str, Any]:
+        """The same keys and types in every run, or TensorBoard hides rows and columns."""
+        loop, ran = self.loop, summary.effective(self.loop)
+        return {
+            "model": str(self._config.model.get("_target_") or loop.model.name).rpartition(".")[2],
+            "mode": loop.plan.mode,
+            "precision": ran["precision"],
+            "rewrites": " ".join(ran["rewrites"]) or "none",
+            "devices": f"{ran['replicas']} x {ran['device_type']}",
+            "batch_size": ran["batch_size"],
+            "optimizer": type(loop.session.state.optimizer).__name__,
+            "learning_rate": float(f"{float(getattr(loop.session.state.optimizer, 'learning_rate', 0.0)):.6g}"),
+        }
+
+    def after_block(self, block: Block) -> None:
+        if block.is_steady:
+            self._steady.append(block)
+        if not self._has_graph and self.loop.program.step.graph:
+            self._events.graph(self.loop.program.step.graph)
+            self._has_graph = True
+        if time.monotonic() - self._written > WRITE_SECONDS:
+            self._write_progress()
+
+    def _write_progress(self) -> None:
+        loop = self.loop
+        values = {f"train/{name}": value for name, value in loop.logs().items()}
+        values["train/learning_rate"] = float(loop.replicas.read(loop.session.state.learning_rate).numpy())
+        if loop.program.step.update.scaled:
+            values["train/loss_scale"] = float(loop.replicas.read(loop.session.state.loss_scale).numpy())
+        self._events.scalars(loop.progress.step, values | self._speed())
+        self._events.flush()
+        self._written, self._written_step = time.monotonic(), loop.progress.step
+
+    def _speed(self) -> dict[str, Any]:
+        blocks, self._steady = self._steady, []
+        if not blocks:
+            return {}
+        devices, flops = self.loop.session.devices, self.loop.session.state.flops_per_example
+        steps, seconds = sum(block.steps for block in blocks), sum(block.seconds for block in blocks)
+        rate = sum(block.examples for block in blocks) / seconds
+        step_ms = seconds / steps * 1e3
+        lap_ms = {name: sum(block.laps.get(name, 0) for block in blocks) / steps * 1e3 for name in blocks[-1].laps}
+        values = {
+            "time/step_ms": step_ms,
+            "time/input_wait_ms": lap_ms.get("input", 0.0),
+            "time/all_reduce_ms": lap_ms.get("all_reduce"),
+            "throughput/examples_per_second": rate,
+            "throughput/gflops": flops * rate / 1e9 or None,
+            "memory/host_mb": psutil.Process().memory_info().rss / 2**20,
+        }
+        for replica, label in enumerate(devices.labels):
+            alone = step_ms - lap_ms.get("input", 0.0) if devices.replicas == 1 else None
+            values[f"device/{label}/compute_ms"] = lap_ms.get(f"compute/{replica}", alone)
+        return values | {f"device/{name}/peak_memory_mb": mb for name, mb in summary.peak_device_mb(self.loop).items()}
+
+    def on_epoch_end(self, logs: dict[str, Any]) -> None:
+        loop, timing = self.loop, self.loop.timing
+        values = {f"validation/{name[4:]}": value for name, value in logs.items() if name.startswith("val_")}
+        values["time/compile_seconds"] = timing.compile_seconds + loop.program.compile_seconds
+        values |= {f"time/step_ms_p{percent}": timing.percentile(percent) for percent in (50, 95)}
+        self._events.scalars(loop.progress.step, values)
+        if self._written_step != loop.progress.step:
+            self._write_progress()
+        if timing.step_ms:
+            self._events.histogram(loop.progress.step, "time/step_ms_histogram", timing.step_ms[-256:])
+        self._events.flush()

@@ -1,0 +1,44 @@
+"""Printing. Names and values from users are text, never markup."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+# A log file has no width, and a wrapped table is hard to search.
+LOG_WIDTH = 400
+
+
+def console() -> Console:
+    plain: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False}
+    terminal = Console(**plain)
+    return terminal if terminal.is_terminal or terminal.is_jupyter else Console(**plain, width=LOG_WIDTH)
+
+
+def number(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+    return "" if value is None else str(value)
+
+
+def table(title: str | None, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
+    made = Table(title=title and Text(title, style="bold"), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    made.min_width = len(title or "")
+    for column in columns:
+        made.add_column(Text(column), overflow="fold")
+    for row in rows:
+        made.add_row(*(Text(number(cell)) for cell in row))
+    return made
+
+
+def markdown(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+    """A table for TensorBoard's Text tab."""
+
+    def line(cells: Iterable[Any]) -> str:
+        escaped = ("".join(c if c.isalnum() or c in " .," else f"&#{ord(c)};" for c in number(cell)) for cell in cells)
+        return f"| {' | '.join(escaped)} |"
+
+    return "\n".join([line(columns), "|---" * len(columns) + "|", *map(line, rows)])

@@ -1,0 +1,201 @@
+"""One run, from either door: config -> model and data -> plan -> loop -> record."""
+
+import errno
+import os
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from trainer.config.schema import Config
+from trainer.devices import Devices, cluster
+from trainer.engine.callbacks import Callbacks
+from trainer.engine.loop import Loop, Observer
+from trainer.errors import BadInput, Diverged, Interrupted, TrainerError
+from trainer.job import Job, prepare, process_settings
+from trainer.reports import announcements, summary
+from trainer.reports.console import ConsoleReport, Voice
+from trainer.storage import checkpoints, files, resuming, saved_model
+from trainer.storage.run_folder import RunFolder
+from trainer.storage.signals import Signals
+from trainer.tuning.choice import Choice, choose
+
+DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EPERM, errno.EROFS)
+
+
+class Run:
+    """`folder` is None for a run that writes nothing. The chief must have claimed it."""
+
+    def __init__(self, config: Config, devices: Devices, folder: RunFolder | None, verbose: int) -> None:
+        self.config, self.devices, self.folder = config, devices, folder
+        self.own_folder = folder if devices.is_chief else None
+        self.voice = Voice(verbose if devices.is_chief else 0)
+        self.signals = Signals()
+        self.loop: Loop | None = None
+        self.facts: dict[str, Any] = {"resumed_from_step": 0}
+        self._began = time.monotonic()
+
+    def train(self, make_job: Callable[[], Job]) -> keras.callbacks.History:
+        with ExitStack() as stack:
+            stack.enter_context(process_settings(self.config))
+            if self.folder:
+                stack.enter_context(self.signals.handled())
+            stack.enter_context(self._recording_failure())
+            stack.enter_context(self._explaining_faults())
+            if self.devices.workers > 1:
+                timeout = self.config.distribute.timeout_seconds
+                stack.enter_context(cluster.watched(self.devices.strategy, timeout, self._record_lost_worker))
+            job = make_job()
+            history = self._train(job, stack)
+            # No worker may leave while another still watches for it.
+            self.devices.most(0)
+        self._finish(job)
+        return history
+
+    def _train(self, job: Job, stack: ExitStack) -> keras.callbacks.History:
+        config, folder = self.config, self.folder
+        checkpoint = folder and checkpoints.load_newest(folder.checkpoints)
+        record = checkpoint.record if checkpoint else {}
+        step = record["progress"]["step"] if record else -1
+        if self.devices.most(self.devices.from_chief(step) != step):
+            raise BadInput("The workers see different checkpoints. Put run_dir on a file system that they share.")
+        ready = prepare(config, job, self.devices, record.get("seed"))
+        described = resuming.describe(ready.session, ready.feed) if folder else {}
+        if checkpoint and folder:
+            resuming.check_fits(checkpoint, described, ready.session, folder)
+        choice = choose(config, ready, record.get("choice"), bool(folder), lambda: bool(self.signals.received))
+
+        loop = Loop(ready.session, choice.plan, ready.feed, ready.validation, ready.schedule)
+        loop.progress.epoch = job.initial_epoch
+        steps = ready.schedule.steps_per_epoch or ready.feed.steps
+        callbacks = Callbacks(
+            job.callbacks, job.model, verbose=self.voice.verbose, epochs=ready.schedule.epochs, steps=steps
+        )
+        if checkpoint:
+            resuming.restore(checkpoint, loop, callbacks)
+        observers: list[Observer] = [callbacks, ConsoleReport(self.voice)]
+        self.loop = loop
+        self.facts |= {"resumed_from_step": loop.progress.step, "tuning": choice.record(), "identity": described}
+        if self.own_folder:
+            self._open_folder(self.own_folder, job)
+            checkpoints.set_aside(checkpoint.damaged if checkpoint else [])
+        if folder:
+            constants = {
+                "identity": record.get("identity", described),
+                "seed": ready.seed,
+                "choice": choice.record() | {"trials": []},
+            }
+            observers = self._with_recorders(observers, folder, choice, stack)
+            if config.checkpoint.enabled:
+                checkpointer = resuming.Checkpointer(config.checkpoint, self.own_folder, callbacks, constants)
+                self.signals.save = checkpointer.save
+                observers.append(checkpointer)
+            observers.append(self.signals)
+        for line in announcements.header(config, loop, choice, callbacks, folder, checkpoint):
+            self.voice.say(line)
+        loop.run(observers)
+        if loop.diverged and not job.model.stop_training:
+            if self.own_folder and ready.session.state.is_finite() and loop.progress.step > 1:
+                saved_model.save(job.model, self.own_folder, self.voice.say)
+            raise Diverged(announcements.divergence(loop))
+        return callbacks.history
+
+    def _open_folder(self, folder: RunFolder, job: Job) -> None:
+        # The summary comes first, as it is what marks the folder as a run.
+        self._record("running")
+        folder.write_config(self.config)
+        self.voice.log_file = folder.log_file
+        if job.data_record:
+            files.write_json(folder.data_file, job.data_record)
+
+    def _with_recorders(
+        self, observers: list[Observer], folder: RunFolder, choice: Choice, stack: ExitStack
+    ) -> list[Observer]:
+        # Imported here, so that a run without a folder does not pay for loading TensorBoard.
+        from trainer.reports.events import EventFile
+        from trainer.reports.profiler import Profiler
+        from trainer.reports.tensorboard import TensorBoardReport
+
+        events = None
+        if self.own_folder:
+            events = EventFile(folder.path)
+            stack.callback(_close_quietly, events)
+            if self.facts["resumed_from_step"]:
+                events.restart(self.facts["resumed_from_step"] + 1)
+            if choice.how == "measured":
+                events.text("tuning", announcements.trials_markdown(choice.trials))
+            observers = [*observers, TensorBoardReport(events, self.config, folder.path.resolve().name)]
+        if self.config.profile.enabled:
+            # It goes first, so that the others know a profiled block when they see one.
+            observers = [Profiler(self.config.profile, folder.path, self.voice, events), *observers]
+        return observers
+
+    def _finish(self, job: Job) -> None:
+        assert self.loop
+        with self._recording_failure(), self._explaining_faults():
+            if self.own_folder and self.loop.session.state.is_finite():
+                saved_model.save(job.model, self.own_folder, self.voice.say)
+            self._record("diverged" if self.loop.diverged else "finished")
+        for line in announcements.closing(self.loop, time.monotonic() - self._began, self.folder):
+            self.voice.say(line)
+
+    def _record(self, status: str, error: str | None = None) -> None:
+        folder = self.own_folder
+        if folder and self.loop:
+            seconds = time.monotonic() - self._began
+            more = self.facts | {"wall_seconds": seconds} | ({"error": error} if error else {})
+            folder.write_summary(summary.summarise(self.config, self.loop, status, **more))
+        elif folder and error and not folder.has_results():
+            folder.mark(status, error)
+            folder.write_config(self.config)
+
+    def _record_lost_worker(self, message: str) -> None:
+        if self.own_folder and self.loop:
+            self.own_folder.mark("failed", message)
+
+    @contextmanager
+    def _recording_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            interrupted = isinstance(error, KeyboardInterrupt)
+            status = "interrupted" if interrupted else "diverged" if isinstance(error, Diverged) else "failed"
+            explained = isinstance(error, TrainerError | Interrupted)
+            # Input that is refused before training starts leaves the folder as it was.
+            if self.loop or not isinstance(error, BadInput):
+                with suppress(OSError):
+                    self._record(status, str(error) if explained else f"{type(error).__name__}: {error}")
+                    self.voice.log(str(error) if explained else traceback.format_exc())
+            if isinstance(error, Interrupted) and self.folder:
+                error.args = (f"{error} {announcements.how_to_resume(self.config, self.folder)}",)
+            raise
+
+    @contextmanager
+    def _explaining_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, tf.errors.OpError, MemoryError) as error:
+            text = str(error)
+            reason = next((os.strerror(code) for code in DISK_FAULTS if os.strerror(code) in text), None)
+            unnamed = isinstance(error, OSError) and error.filename is None
+            if reason and self.folder and (unnamed or str(self.folder.path) in text):
+                raise TrainerError(
+                    f"Cannot write to {self.folder.path}: {reason}. The last checkpoint is intact. "
+                    f"Make room or fix the permissions. {announcements.how_to_resume(self.config, self.folder)}"
+                ) from error
+            if isinstance(error, tf.errors.ResourceExhaustedError | MemoryError):
+                raise TrainerError(
+                    "Out of memory. Lower train.batch_size, with train.accumulation_steps to make up for it, "
+                    "or use mixed precision."
+                ) from error
+            raise
+
+
+def _close_quietly(events: Any) -> None:
+    """Everything was flushed after its block, and a failure here would hide the one that ended the run."""
+    with suppress(tf.errors.OpError):
+        events.close()

@@ -1,0 +1,165 @@
+"""A run's folder: its name, its lock and its small files. docs/runs.md describes the format."""
+
+import json
+import os
+import secrets
+import shlex
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import filelock
+import yaml
+
+from trainer.config.loading import slug
+from trainer.config.schema import Config, flatten
+from trainer.errors import BadInput
+from trainer.storage import files
+
+FORMAT = 1
+# A run may go on with other values for these. Any other key decides what its state means.
+RESUMABLE = (
+    *("compile.", "distribute.", "checkpoint.", "profile."),
+    *("train.epochs", "train.steps", "train.patience", "data.path", "imports", "deterministic"),
+)
+
+
+def new_path(config: Config) -> Path:
+    model, data = (str(group.get("_target_")).rpartition(".")[2] for group in (config.model, config.data))
+    compile = config.compile
+    mode = "auto" if compile.measure else "eager" if compile.run_eagerly else "xla" if compile.jit_compile else "graph"
+    source = config.data.get("name") or Path(str(config.data.get("path") or data)).stem
+    parts = [time.strftime("%Y%m%d-%H%M%S"), config.model.get("name") or model, source, mode]
+    parts += [config.distribute.strategy] if config.distribute.strategy != "single" else []
+    return Path("runs", slug("-".join(map(str, [*parts, secrets.token_hex(2)]))))
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.config_file = self.path / "config.yaml"
+        self.summary_file = self.path / "summary.json"
+        self.data_file = self.path / "data.json"
+        self.log_file = self.path / "train.log"
+        self.model_file = self.path / "model.keras"
+        self.weights_file = self.path / "model.weights.h5"
+        self.checkpoints = self.path / "checkpoints"
+        self._lock = filelock.FileLock(self.path / ".lock", timeout=0)
+
+    @classmethod
+    def existing(cls, path: str | Path) -> "RunFolder":
+        folder = cls(path)
+        if not folder.summary_file.is_file():
+            raise BadInput(f"{path} is not a run: it has no summary.json. Name one of the folders in runs/.")
+        folder.summary()
+        return folder
+
+    def summary(self) -> dict[str, Any]:
+        try:
+            summary = json.loads(self.summary_file.read_text(encoding="utf-8"))
+            newer = summary["format"] > FORMAT
+        except (ValueError, LookupError, TypeError):
+            raise BadInput(f"{self.summary_file} is not a run's summary. Choose another folder.") from None
+        if newer:
+            raise BadInput(
+                f"{self.path} has format {summary['format']}, and this release reads up to {FORMAT}. Upgrade trainer."
+            )
+        return summary
+
+    def config(self) -> dict[str, Any]:
+        """As plain data: nothing in it is interpolated or instantiated."""
+        try:
+            loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+            return dict(yaml.load(self.config_file.read_text(encoding="utf-8"), loader))
+        except (OSError, yaml.YAMLError, TypeError, ValueError):
+            raise BadInput(f"{self.config_file} is missing or damaged. Restore it from a copy.") from None
+
+    def has_results(self) -> bool:
+        return self.model_file.exists() or self.weights_file.exists() or any(self.checkpoints.glob("step-*"))
+
+    def claim(self, config: Config, resuming: bool) -> None:
+        """Take the folder for this process, unless that could spoil another run or somebody's files."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise BadInput(f"Another process is training in {self.path}. Stop it, or choose another run_dir.") from None
+        except OSError as error:
+            raise BadInput(f"Cannot write to {self.path}: {error.strerror}. Choose another run_dir.") from None
+        try:
+            self._check(config, resuming)
+        except BaseException:
+            self.release()
+            raise
+
+    def _check(self, config: Config, resuming: bool) -> None:
+        if not self.summary_file.exists():
+            ours = (
+                self.config_file,
+                self.data_file,
+                self.log_file,
+                self.model_file,
+                self.weights_file,
+                self.checkpoints,
+            )
+            if taken := [path.name for path in ours if path.exists()]:
+                raise BadInput(f"{self.path} is no run, but holds {taken[0]}. Choose another run_dir.")
+            return
+        self.summary()
+        if not self.has_results():
+            return
+        if not any(self.checkpoints.glob("step-*")):
+            raise BadInput(f"{self.path} holds a trained model and no checkpoint to resume. Choose another run_dir.")
+        before, now = flatten(self.config()), flatten(_as_saved(config))
+        changed = [key for key in {**before, **now} if before.get(key) != now.get(key) and key != "run_dir"]
+        # A key that a later release added is absent from an older run, and is no change while it has its default.
+        defaults = flatten(asdict(Config()))
+        changed = [key for key in changed if key in before or key not in defaults or now[key] != defaults[key]]
+        if fixed := [key for key in changed if not key.startswith(RESUMABLE)]:
+            key = fixed[0]
+            raise BadInput(
+                f"{self.path} was trained with {key}={before.get(key)}, so it cannot go on with {key}={now.get(key)}. "
+                "Start a new run in another run_dir."
+            )
+        if changed and not resuming:
+            raise BadInput(
+                f"{self.path} holds a run with another {changed[0]}. Choose another run_dir, or change that run with: "
+                f"trainer resume {self.quoted} {changed[0]}=..."
+            )
+
+    @property
+    def quoted(self) -> str:
+        return shlex.quote(str(self.path))
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def remove_if_empty(self) -> None:
+        if (
+            self.path.is_dir()
+            and self._lock.is_locked
+            and [entry.name for entry in self.path.iterdir()] in ([], [".lock"])
+        ):
+            (self.path / ".lock").unlink(missing_ok=True)
+            self.path.rmdir()
+
+    def write_config(self, config: Config) -> None:
+        files.write_text(self.config_file, yaml.safe_dump(_as_saved(config), sort_keys=False, allow_unicode=True))
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        files.write_json(self.summary_file, {"format": FORMAT, **summary})
+
+    def mark(self, status: str, error: str) -> None:
+        before = self.summary() if self.summary_file.exists() else {"steps": 0, "metrics": {}}
+        self.write_summary(before | {"status": status, "error": error})
+
+
+def _as_saved(config: Config) -> dict[str, Any]:
+    """With absolute paths to its inputs, so that the run can be resumed from any folder."""
+    saved = asdict(config)
+    for group, key in (("data", "path"), ("model", "path"), ("train", "initial_weights")):
+        value = saved[group].get(key)
+        if isinstance(value, str) and os.path.exists(os.path.expanduser(value)):
+            saved[group][key] = os.path.abspath(os.path.expanduser(value))
+    return saved

@@ -1,0 +1,1 @@
+"""Choosing a plan by measuring, and explaining one."""

@@ -1,0 +1,58 @@
+"""Plans that were chosen before, a small file each."""
+
+import json
+import math
+import os
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import keras
+import platformdirs
+import tensorflow as tf
+
+from trainer.config.schema import Config
+from trainer.devices import hardware
+from trainer.engine import identity
+from trainer.storage import files
+from trainer.tuning.candidates import Space
+
+REVISION = 1  # raise it when the candidates or the rewrites change
+
+
+def key(config: Config, space: Space) -> str:
+    session, devices = space.session, space.session.devices
+    return identity.digest(
+        [
+            identity.of_model(session.model),
+            identity.of_optimizers(session.state.optimizers),
+            identity.of_shapes(space.ready.feed),
+            session.accumulation,
+            [devices.labels, hardware.describe(devices.kind), hardware.cpu_features(), os.environ.get("XLA_FLAGS")],
+            [REVISION, tf.__version__, keras.__version__],
+            asdict(config.compile) | {"cache_dir": None},
+            # A much longer run can afford a longer search, and a slower compiler.
+            round(math.log(max(space.steps, 1), 4)),
+        ]
+    )
+
+
+def _file(config: Config, name: str) -> Path:
+    folder = config.compile.cache_dir or platformdirs.user_cache_path("keras-fast-trainer")
+    return Path(folder).expanduser() / f"{name}.json"
+
+
+def read(config: Config, name: str) -> Any:
+    """Whatever the file holds; the caller takes it only if it is a plan that it would try itself."""
+    try:
+        return json.loads(_file(config, name).read_text())
+    except (OSError, ValueError):
+        return None
+
+
+def write(config: Config, name: str, choices: dict[str, Any]) -> None:
+    # A cache that cannot be written costs time only.
+    with suppress(OSError):
+        _file(config, name).parent.mkdir(parents=True, exist_ok=True)
+        files.write_json(_file(config, name), choices)

@@ -1,0 +1,104 @@
+"""Whether a plan computes the same loss and gradients as the model run eagerly, as it is written."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from trainer import private
+from trainer.compilation import precision
+from trainer.compilation.compiler import Compiler
+from trainer.compilation.plan import Plan
+from trainer.devices import Devices
+from trainer.engine.batches import map_present
+from trainer.engine.replicas import OneReplica
+from trainer.engine.step import Step
+from trainer.patching import patched
+from trainer.tuning.candidates import Space
+
+# Of the relative error. Rounding flips some ReLUs and maxima, so gradients differ by far more than one rounding does.
+TOLERANCES = {"float32": 0.02, "tf32": 0.1, "16 bits": 0.5}
+# A gradient this much smaller than all of them together may be nothing but rounding.
+NEGLIGIBLE = 0.02
+LOSS_SCALE = 256.0  # low enough not to overflow on the first try
+
+
+@contextmanager
+def no_randomness(model: keras.Model) -> Iterator[None]:
+    """XLA draws other numbers from the same seed, so every draw gives its distribution's middle instead."""
+
+    def uniform(shape: Any, minval: Any = 0, maxval: Any = None, dtype: Any = tf.float32, **_: Any) -> tf.Tensor:
+        middle = (tf.cast(minval, tf.float32) + tf.cast(1 if maxval is None else maxval, tf.float32)) / 2
+        return tf.cast(tf.broadcast_to(middle, shape), dtype)
+
+    def normal(shape: Any, mean: Any = 0.0, stddev: Any = 1.0, dtype: Any = tf.float32, **_: Any) -> tf.Tensor:
+        return tf.broadcast_to(tf.cast(mean, dtype), shape)
+
+    def seedless(draw: Any) -> Any:
+        return lambda shape, seed=None, *rest, **named: draw(shape, *rest, **named)
+
+    draws = {"uniform": uniform, "normal": normal, "truncated_normal": normal}
+    with ExitStack() as stack:
+        stack.enter_context(patched(tf.random, **draws, **{f"stateless_{k}": seedless(v) for k, v in draws.items()}))
+        stack.enter_context(patched(tf.nn.experimental, stateless_dropout=lambda x, **_: x))
+        for layer in private.layers_of(model):
+            if isinstance(layer, keras.layers.Dropout):
+                stack.enter_context(patched(layer, rate=0.0))
+        yield
+
+
+class Checker:
+    def __init__(self, space: Space) -> None:
+        self._space, self._session = space, space.session
+        feed = space.ready.feed
+        # One replica's rows, which is what a device has room for.
+        rows = -(-feed.batch_rows // self._session.devices.replicas)
+        self._batch = map_present(lambda leaf: leaf[:rows], feed.sample) if rows < feed.batch_rows else feed.sample
+
+    def tolerance(self, plan: Plan) -> float:
+        if (plan.precision or precision.own_precision(self._session.model)) not in ("float32", "float64"):
+            return TOLERANCES["16 bits"]
+        tf32 = self._space.device == "GPU" and tf.config.experimental.tensor_float_32_execution_enabled()
+        return TOLERANCES["tf32" if tf32 else "float32"]
+
+    def deviation(self, plan: Plan) -> float:
+        """The largest relative error, among the loss and each weight's gradient."""
+        (loss, *gradients), (own_loss, *own_gradients) = self._reference, self._results(plan)
+        floor = NEGLIGIBLE * np.linalg.norm([np.linalg.norm(gradient) for gradient in gradients]) + 1e-12
+        errors = [abs(own_loss - loss) / (abs(loss) + 1e-6)] + [
+            np.linalg.norm(own - gradient) / (np.linalg.norm(gradient) + floor)
+            for own, gradient in zip(own_gradients, gradients, strict=True)
+        ]
+        return self._session.devices.most(float(np.nan_to_num(np.max(errors), nan=1e9, posinf=1e9)))
+
+    @functools.cached_property
+    def _reference(self) -> list[np.ndarray]:
+        return self._results(Plan(run_eagerly=True))
+
+    def _results(self, plan: Plan) -> list[np.ndarray]:
+        state = self._session.state
+        compiler = Compiler(state.model, plan, self._space.setting(plan))
+        step = Step(compiler, OneReplica(Devices(self._session.devices.names[:1]), state), True, 1, 1)
+
+        def ours(batch: Any) -> list[tf.Tensor]:
+            part = step.forward_and_backward(batch)
+            gradients = [tf.convert_to_tensor(one) for one in part.gradients[0].total if one is not None]
+            return [tf.reduce_mean(part.losses[0].total), *(one / step.update.scale() for one in gradients)]
+
+        def its_own(batch: Any) -> list[tf.Tensor]:
+            applied: list[Any] = []
+            with ExitStack() as stack:
+                for optimizer in state.optimizers:
+                    stack.enter_context(patched(optimizer, apply=lambda gradients, *_, **__: applied.extend(gradients)))
+                logs = state.model.train_step(batch) or {}
+            losses = [tf.cast(tf.reduce_mean(value), tf.float32) for key, value in logs.items() if "loss" in key]
+            return [tf.reduce_sum(losses), *(tf.convert_to_tensor(one) for one in applied if one is not None)]
+
+        with state.preserved(), no_randomness(state.model):
+            state.loss_scale.assign(LOSS_SCALE)
+            results = compiler.entry(its_own if state.own_step else ours, "step", "block")(self._batch)
+        return [np.asarray(result, np.float32) for result in results]

@@ -1,0 +1,132 @@
+"""Timing plans against each other on the real model, batch and devices."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from trainer.compilation.plan import Plan
+from trainer.engine.program import Program
+from trainer.tuning.candidates import Space
+from trainer.tuning.checking import Checker
+
+BUDGET_SHARE = 0.1  # of the expected run
+ROUNDS, ROUND_SECONDS = 4, 0.08
+HOPELESS, CONTENDING = 3.0, 1.4  # times the leader's step
+MARGIN = 0.03  # by which a plan must beat a simpler one
+REACH_ORDER = (None, "update", "clusters", "step", "block")
+
+
+@dataclass
+class Trial:
+    plan: Plan
+    compile_seconds: float | None = None
+    step_ms: float | None = None  # the best round: noise only ever adds time
+    deviation: float | None = None
+    verdict: str = ""  # why it is out, until the winner is named
+    process: str = ""  # overrides that needed a process of their own
+
+    @property
+    def label(self) -> str:
+        return ", ".join(filter(None, [str(self.plan), self.process]))
+
+
+def _complexity(plan: Plan) -> tuple:
+    return (plan.precision is not None, REACH_ORDER.index(plan.xla_reach), bool(plan.rewrites))
+
+
+class Race:
+    """Every worker runs it, and all decisions rest on figures that they share."""
+
+    def __init__(self, space: Space, stopped: Callable[[], bool]) -> None:
+        self.space, self.session, self.feed = space, space.session, space.ready.feed
+        self.trials: dict[Plan, Trial] = {}
+        self.first_error: Exception | None = None
+        self._checker = Checker(space)
+        self._stopped = stopped
+        self._began = time.monotonic()
+
+    @contextmanager
+    def leaving_no_trace(self) -> Iterator[None]:
+        try:
+            with self.session.state.preserved():
+                yield
+        finally:
+            self.session.replicas.push()
+
+    def _program(self, plan: Plan) -> Program:
+        return self.session.program(plan, self.feed)
+
+    def _step_ms(self, plan: Plan, steps: int) -> float:
+        block = self._program(plan).run(*self.feed.rehearsal(steps))
+        return self.session.devices.most(block.step_ms)
+
+    def enter(self, plan: Plan, timed: bool = True) -> Trial:
+        """Compile a plan, and time a few steps of it unless it proves hopeless."""
+        trial = self.trials[plan] = Trial(plan)
+        leader = min((other.step_ms or math.inf for other in self.running), default=math.inf)
+        try:
+            self.session.state.skipped_in_a_row.assign(0)
+            program = self._program(plan)
+            first_ms = self._step_ms(plan, 1)
+            program.compile_seconds = trial.compile_seconds = program.compile_seconds or first_ms / 1e3
+            if timed:
+                trial.step_ms = self._step_ms(plan, self.session.accumulation)
+                # A call's own cost weighs on a single fast step.
+                if trial.step_ms < 1e3 * ROUND_SECONDS / 4:
+                    trial.step_ms = min(trial.step_ms, self._step_ms(plan, 4 * self.session.accumulation))
+        # Whatever a candidate raises, it is out. If all are, the first error is raised again, with its traceback.
+        except Exception as error:
+            self.first_error = self.first_error or error
+            trial.verdict, trial.step_ms = _reason(error), None
+        if trial.step_ms and trial.step_ms > HOPELESS * leader:
+            trial.verdict = "dropped: far slower than the leader"
+        return trial
+
+    @property
+    def running(self) -> list[Trial]:
+        return [trial for trial in self.trials.values() if trial.compile_seconds is not None and not trial.verdict]
+
+    def rounds(self) -> None:
+        """In turns, so that a noisy moment slows all alike."""
+        for done in range(ROUNDS):
+            best = min(trial.step_ms or math.inf for trial in self.running)
+            for trial in self.running:
+                assert trial.step_ms
+                # Before any round, a time rests on a few cold steps.
+                if trial.step_ms < (CONTENDING if done else HOPELESS) * best:
+                    updates = max(round(ROUND_SECONDS * 1e3 / trial.step_ms / self.session.accumulation), 1)
+                    trial.step_ms = min(trial.step_ms, self._step_ms(trial.plan, updates * self.session.accumulation))
+
+    def can_afford_another(self) -> bool:
+        """Within the budget, with time left for the rounds and for checking the winner."""
+        step = min(trial.step_ms or math.inf for trial in self.running) / 1e3
+        compiles = [trial.compile_seconds or 0.0 for trial in self.running]
+        rounds = ROUNDS * max(ROUND_SECONDS, step) * (len(self.running) + 1)
+        # The run would have compiled one plan anyway.
+        needed = time.monotonic() - self._began - min(compiles) + 2.5 * max(compiles) + rounds
+        return not self.session.devices.most(self._stopped() or needed > BUDGET_SHARE * self.space.steps * step)
+
+    def check(self, trial: Trial) -> None:
+        if trial.deviation is None:
+            trial.deviation = self._checker.deviation(trial.plan)
+            if trial.deviation > self._checker.tolerance(trial.plan):
+                trial.verdict = "out: its gradients differ from the reference"
+
+    def leader(self, among: list[Trial] | None = None) -> Trial:
+        """The simplest plan that would end the run about as soon as any."""
+
+        def seconds(trial: Trial) -> float:
+            compiling = (trial.compile_seconds or 0.0) * self.space.ready.later_compiles
+            return compiling + self.space.steps * (trial.step_ms or 0.0) / 1e3
+
+        among = self.running if among is None else among
+        near = [trial for trial in among if seconds(trial) <= (1 + MARGIN) * min(map(seconds, among))]
+        return min(near, key=lambda trial: (_complexity(trial.plan), seconds(trial)))
+
+
+def _reason(error: Exception) -> str:
+    if "ResourceExhausted" in type(error).__name__:
+        return "out of memory"
+    return "failed: " + next((line.strip() for line in str(error).splitlines() if line.strip()), repr(error))[:120]
