@@ -1,9 +1,11 @@
 """Every use of a private part of Keras or TensorFlow. tests/test_private.py fails when one of them changes."""
 
 import random
+import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import keras
 import tensorflow as tf
@@ -13,22 +15,26 @@ from keras.src.random import seed_generator
 from keras.src.trainers import data_adapters
 from keras.src.trainers.data_adapters import array_slicing
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+from tensorflow.compiler.xla.service import hlo_pb2
+from tensorflow.python.autograph.operators import control_flow as autograph_operators
 from tensorflow.python.client import device_lib
 from tensorflow.python.eager import context, record
 from tensorflow.python.framework import config as tf_config
 from tensorflow.python.framework import op_callbacks
 from tensorflow.python.grappler import tf_optimizer
+from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 from trainer.patching import patched
 
 data_adapter = data_adapters.get_data_adapter
 split_validation = array_slicing.train_validation_split
-SparseRows = array_slicing.TensorflowSparseWrapper
 get_mask = masking.get_keras_mask
 set_mask = masking.set_keras_mask
 determinism_enabled = tf_config.is_op_determinism_enabled
 disable_determinism = tf_config.disable_op_determinism
 tape_is_recording = record.could_possibly_record
+XSpace = xplane_pb2.XSpace
+HloProto = hlo_pb2.HloProto
 optimize_graph = tf_optimizer.OptimizeGraph
 
 
@@ -174,13 +180,16 @@ def outside_strategy_scope() -> Any:
     return patched(graph._thread_local, _distribution_strategy_stack=[], _variable_creator_stack=[])
 
 
+def own_collective_group(number: int) -> Any:
+    """Every MirroredStrategy would use the same group key, which TensorFlow ties to the first one's devices."""
+    return mock.patch.object(tf.distribute.MirroredStrategy, "_collective_key_base", 1000 * number)
+
+
 def array_inputs(adapter: Any) -> tuple[Any, int] | None:
     """The checked and packed `(x, y, sample_weight)` of an adapter over arrays, and its batch size."""
     if not isinstance(adapter, data_adapters.ArrayDataAdapter):
         return None
-    arrays = array_slicing.convert_to_sliceable(adapter._inputs)
-    plain = keras.tree.map_structure(lambda one: one and one.convert_to_tf_dataset_compatible(one.array), arrays)
-    return plain, adapter.batch_size
+    return array_slicing.convert_to_sliceable(adapter._inputs, "tensorflow"), adapter.batch_size
 
 
 def start_adapter_at(adapter: Any, epoch: int) -> None:
@@ -203,6 +212,11 @@ def watching_ops(callback: Callable[[str, tuple, dict[str, Any], tuple], None]) 
         yield
     finally:
         op_callbacks.remove_op_callback(forward)
+
+
+def autograph_loops(while_loop: Callable) -> Any:
+    """Have AutoGraph build its loops with this function."""
+    return patched(autograph_operators, while_loop=types.SimpleNamespace(while_loop=while_loop))
 
 
 def xla_barrier(tensor: tf.Tensor) -> tf.Tensor:

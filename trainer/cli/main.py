@@ -16,12 +16,16 @@ COMMANDS = {
     "evaluate": "runs",
     "predict": "runs",
     "export": "runs",
-    "doctor": "study",
+    "doctor": "doctor",
 }
 
 
 def main() -> None:
-    sys.exit(exit_status(lambda: _dispatch(sys.argv[1:])))
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: list[str]) -> int:
+    return exit_status(lambda: _dispatch(arguments))
 
 
 def _dispatch(arguments: list[str]) -> int | None:

@@ -24,16 +24,21 @@ CHATTER = re.compile(
 
 
 def start(config: Config) -> "Devices":
+    load_tensorflow()
+    return start_tensorflow(config)
+
+
+def load_tensorflow() -> None:
     """Setting TF_CPP_MIN_LOG_LEVEL yourself shows everything at that level."""
+    # Child processes inherit the level, and must be able to tell ours from the user's.
     if "TF_CPP_MIN_LOG_LEVEL" in os.environ and not os.environ.get("TRAINER_QUIET"):
-        return start_tensorflow(config)
+        return
     os.environ.update(TF_CPP_MIN_LOG_LEVEL="2", TRAINER_QUIET="1")
     with _filtered_stderr():
         import tensorflow as tf
 
         tf.get_logger().setLevel(logging.ERROR)
         tf.config.list_physical_devices()
-    return start_tensorflow(config)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from trainer.storage.run_folder import RunFolder, new_path
 
 def train(arguments: list[str]) -> int:
     single: list[Config] = []
+    sweep.Sweep.folder, sweep.Sweep.failures = None, 0
 
     def task(composed: DictConfig) -> float | None:
         if HydraConfig.get().mode == RunMode.MULTIRUN:

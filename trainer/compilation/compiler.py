@@ -25,6 +25,10 @@ class Compiler:
         """`function` as one XLA program if the plan has one of these reaches, and otherwise as it is."""
         return _tf_function(function, jit_compile=True) if self.plan.xla_reach in reaches else function
 
+    def clustering(self) -> Any:
+        """Under the reach `clusters`, offers the ops made inside to XLA. It does not reach into loops and branches."""
+        return tf.xla.experimental.jit_scope() if self.plan.xla_reach == "clusters" else nullcontext()
+
     def entry(self, function: Callable, *reaches: str) -> "Entry":
         """`function` as something to call from Python. Only inside it do the model's layers follow the plan."""
         return Entry(self, function, jit_compile=self.plan.xla_reach in reaches)
@@ -37,7 +41,7 @@ class Compiler:
             if plan.precision:
                 stack.enter_context(precision.applied(model, plan.precision, exact))
             if self.autograph:
-                stack.enter_context(control_flow.converted(model))
+                stack.enter_context(control_flow.converted(model, plan.loop_limit if plan.model_in_xla else None))
             for layer in private.layers_of(model) if plan.model_in_xla else ():
                 if isinstance(layer, CUDNN_LAYERS):
                     # XLA cannot compile cuDNN's op, so these take Keras's generic loop.
@@ -45,8 +49,6 @@ class Compiler:
                 if isinstance(layer, keras.layers.Embedding):
                     stack.enter_context(patched(layer, call=functools.partial(_checked_lookup, layer, layer.call)))
             stack.enter_context(rewrites.applied(model, plan.rewrites, self.setting, exact))
-            if plan.xla_reach == "clusters":
-                stack.enter_context(tf.xla.experimental.jit_scope())
             stack.callback(private.forget_losses, model)
             yield
 
@@ -68,12 +70,13 @@ class Entry:
             self.traces += not tf.executing_eagerly()
             return result
 
-        self.function = traced if compiler.plan.run_eagerly else _tf_function(traced, jit_compile)
+        self._make = lambda: traced if compiler.plan.run_eagerly else _tf_function(traced, jit_compile)
+        self.function: Any = self._make()
 
     def __call__(self, *arguments: Any) -> Any:
         try:
             with self.compiler.running():
-                return self._with_autograph_if_needed(self.function, arguments)
+                return self._with_autograph_if_needed(lambda: self.function(*arguments))
         except tf.errors.OpError as error:
             if self.compiler.plan.jit_compile and (refusal := blockers.from_error(error, self.compiler.model)):
                 raise refusal from None
@@ -81,17 +84,26 @@ class Entry:
 
     def trace(self, *arguments: Any) -> Any:
         """The concrete function, without running it."""
-        return self._with_autograph_if_needed(self.function.get_concrete_function, arguments)  # type: ignore[attr-defined]
+        return self._with_autograph_if_needed(lambda: self.function.get_concrete_function(*arguments))
 
-    def _with_autograph_if_needed(self, function: Callable, arguments: tuple) -> Any:
+    def _with_autograph_if_needed(self, attempt: Callable) -> Any:
         """Converting is slow and most models do without, so it waits for a trace to fail. That ran no op yet."""
         try:
-            return function(*arguments)
-        except control_flow.SYMPTOMS:
-            if self.compiler.autograph or self.compiler.plan.run_eagerly:
+            return attempt()
+        except BaseException as error:
+            if not self.traces:
+                # After a first trace that made variables and failed, a `tf.function` silently does nothing.
+                self.function = self._make()
+            retry = isinstance(error, control_flow.SYMPTOMS) and not self.compiler.autograph
+            if not retry or self.compiler.plan.run_eagerly:
                 raise
         self.compiler.autograph = True
-        return function(*arguments)
+        return self._with_autograph_if_needed(attempt)
+
+
+def variable_outside_trace(value: Any, **options: Any) -> tf.Variable:
+    """Call it inside `tf.init_scope`. A `tf.function` that sees a variable being made traces a second time."""
+    return tf.Variable(value, trainable=False, experimental_enable_variable_lifting=False, **options)
 
 
 def _checked_lookup(layer: keras.layers.Embedding, call: Callable, inputs: Any, *more: Any, **named: Any) -> Any:

@@ -1,5 +1,6 @@
 """AutoGraph for the user's own code, which Keras 3 traces without it."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,11 +22,29 @@ HOOKS = (
 
 
 @contextmanager
-def converted(model: keras.Model) -> Iterator[None]:
+def converted(model: keras.Model, loop_limit: int | None) -> Iterator[None]:
     with ExitStack() as stack:
+        if loop_limit:
+            stack.enter_context(private.autograph_loops(functools.partial(_bounded_loop, loop_limit)))
         for owner, hook in user_code(model):
             stack.enter_context(patched(owner, **{hook: _convert(getattr(owner, hook))}))
         yield
+
+
+def _bounded_loop(limit: int, test: Callable, body: Callable, start: Any, **options: Any) -> Any:
+    """XLA keeps each iteration for the gradient, in room that it sets aside beforehand. A loop that is cut short
+    gives NaN, which stops the run."""
+    options.pop("return_same_structure")
+    # Without a number to carry the NaN, the loop keeps its true length, and XLA refuses it if it needs a bound.
+    if options.get("maximum_iterations") is not None or not any(map(_is_float, tf.nest.flatten(start))):
+        return tf.while_loop(test, body, start, **options)
+    results = tf.while_loop(test, body, start, **options | {"maximum_iterations": limit})
+    poison = tf.where(test(*results), float("nan"), 0.0)
+    return tf.nest.map_structure(lambda x: x + tf.cast(poison, x.dtype) if _is_float(x) else x, results)
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, tf.Tensor) and value.dtype.is_floating
 
 
 def user_code(model: keras.Model) -> list[tuple[object, str]]:

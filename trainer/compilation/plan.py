@@ -12,6 +12,7 @@ class Plan:
     precision: str | None = None  # None leaves each layer its own
     keep_float32: tuple[str, ...] = ()
     grappler: tuple[tuple[str, bool], ...] = ()
+    loop_limit: int | None = None  # of a Python `while` on tensors, under XLA
     steps_per_execution: int | None = None  # None sizes blocks by time
 
     @property

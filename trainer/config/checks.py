@@ -17,6 +17,7 @@ CHOICES = {
 POSITIVE = (
     "compile.steps_per_execution",
     "compile.threads",
+    "compile.loop_limit",
     "distribute.virtual_devices",
     "distribute.local_workers",
     "distribute.timeout_seconds",

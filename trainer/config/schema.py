@@ -52,6 +52,7 @@ class Compile:
     keep_float32: list[str] = field(default_factory=list)
     tf32: bool | None = None
     grappler: Grappler = field(default_factory=Grappler)
+    loop_limit: int = 256
     threads: int | None = None
     xla_flags: str | None = None
     cache_dir: str | None = None

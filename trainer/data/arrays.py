@@ -70,7 +70,7 @@ def read_idx(path: Path) -> np.ndarray:
     return array.astype(dtype.newbyteorder("="), copy=False)
 
 
-def npz(path: str, validation_fraction: float, task: str | None, seed: int | None) -> Examples:
+def npz(path: str, validation_fraction: float, task: str | None, seed: int | None, trained_on: Description | None = None) -> Examples:
     arrays = read_npz(paths.existing(path))
 
     def pair(*suffixes: str) -> tuple[np.ndarray, np.ndarray] | None:
@@ -80,7 +80,7 @@ def npz(path: str, validation_fraction: float, task: str | None, seed: int | Non
     train = pair("_train", "")
     if train is None:
         raise BadInput(f"{path} holds {', '.join(arrays) or 'nothing'}. It needs x and y, or x_train and y_train.")
-    return from_arrays(train, pair("_val", "_test"), validation_fraction, seed, task)
+    return from_arrays(train, pair("_val", "_test"), validation_fraction, seed, task, trained_on)
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
@@ -93,12 +93,12 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
         ) from None
 
 
-def from_arrays(train: Any, test: Any, fraction: float, seed: int | None, task: str | None = None) -> Examples:
+def from_arrays(train: Any, test: Any, fraction: float, seed: int | None, task: str | None = None, trained_on: Description | None = None) -> Examples:
     parts = {name: _checked(part, name) for name, part in (("training", train), ("test", test)) if part is not None}
     if "test" in parts and parts["test"][0].shape[1:] != parts["training"][0].shape[1:]:
         shapes = [part[0].shape[1:] for part in parts.values()]
         raise BadInput(f"Training examples are shaped {shapes[0]}, and test examples {shapes[1]}. Make them alike.")
-    description, labels = _describe_labels([part[1] for part in parts.values()], task)
+    description, labels = _describe_labels([part[1] for part in parts.values()], task, trained_on)
     splits = [(part[0], y, *part[2:]) for part, y in zip(parts.values(), labels, strict=True)]
     if test is None and fraction:
         splits = [tuple(array[rows] for array in splits[0]) for rows in split(len(labels[0]), fraction, seed)]
@@ -140,7 +140,8 @@ def _checked(part: Any, name: str) -> tuple[np.ndarray, ...]:
     return (x, *rest)
 
 
-def _describe_labels(parts: list[np.ndarray], task: str | None) -> tuple[Description, list[np.ndarray]]:
+def _describe_labels(parts: list[np.ndarray], task: str | None, trained_on: Description | None) -> tuple[Description, list[np.ndarray]]:
+    task = trained_on.task.replace("next_token", "classification") if trained_on else task
     parts = [y[:, 0] if y.shape[1:] == (1,) else y for y in parts]
     every = np.concatenate(parts)
     if every.ndim == 2 and task != "regression" and np.isin(every, (0, 1)).all() and (every.sum(1) == 1).all():
@@ -152,15 +153,19 @@ def _describe_labels(parts: list[np.ndarray], task: str | None) -> tuple[Descrip
         return Description([], parts[0].shape[1], "regression"), parts
     task = "next_token" if every.ndim == 2 else "classification"
     if every.dtype.kind not in "biuf":
-        names = np.unique(every)
-        description = Description([], len(names), task, class_names=names.astype(str).tolist())
+        parts = [y.astype(str) for y in parts]
+        seen = np.unique(np.concatenate(parts))
+        names = np.array(trained_on.class_names or []) if trained_on else seen
+        if len(unknown := np.setdiff1d(seen, names)):
+            raise BadInput(f"The model was not trained on the class {unknown[0]}. Drop those rows.")
+        description = Description([], len(names), task, class_names=names.tolist())
         return description, [np.searchsorted(names, y) for y in parts]
     if every.min() < 0:
         raise BadInput(f"The label {every.min()} is out of range: classes count from 0. Or set data.task=regression.")
     return Description([], max(int(every.max()) + 1, 2), task), [y.astype("int32") for y in parts]
 
 
-def read_inputs(path: Path, description: Description) -> tuple[Any, dict[str, list]]:
+def read_inputs(path: Path, description: Description | None) -> tuple[Any, dict[str, list]]:
     """Inputs to predict on, and columns that tell the rows apart."""
     if path.suffix.lower() in (".npz", ".npy"):
         arrays = read_npz(path)
@@ -170,7 +175,7 @@ def read_inputs(path: Path, description: Description) -> tuple[Any, dict[str, li
         x = as_inputs(arrays[name], str(path))
     else:
         x = as_inputs(read_idx(path), str(path))
-    wanted = description.input_shape
+    wanted = description.input_shape if description else x.shape[1:]
     if len(wanted) != x.ndim - 1 or any(size not in (None, got) for size, got in zip(wanted, x.shape[1:], strict=True)):
         raise BadInput(f"{path} has examples shaped {x.shape[1:]}, and the model was trained on {tuple(wanted)}.")
     return x, {}

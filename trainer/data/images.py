@@ -16,14 +16,18 @@ PARALLEL = tf.data.AUTOTUNE
 
 
 def image_folder(
-    path: str, size: Any, channels: int, augment: bool, validation_fraction: float, seed: int | None
+    path: str, size: Any, channels: int, augment: bool, validation_fraction: float, seed: int | None, trained_on: Description | None = None
 ) -> Examples:
     folder = paths.existing(path, folder=True)
     if channels not in (1, 3):
         raise BadInput(f"data.channels={channels} must be 1 or 3.")
     by_class = {one.name: _images_in(one) for one in sorted(folder.iterdir()) if one.is_dir() and not _hidden(one.name)}
     by_class = {name: files for name, files in by_class.items() if files}
-    if len(by_class) < 2:
+    if trained_on:
+        if unknown := by_class.keys() - set(trained_on.class_names or []):
+            raise BadInput(f"The model was not trained on the class {min(unknown)}. Remove that folder.")
+        by_class, augment = {name: by_class.get(name, []) for name in trained_on.class_names or []}, False
+    if len(by_class) < 2 or not any(by_class.values()):
         raise BadInput(f"{folder} needs two or more folders of images, one per class. It has {len(by_class)}.")
     files = np.array([file for found in by_class.values() for file in found])
     labels = np.repeat(np.arange(len(by_class), dtype="int32"), [len(found) for found in by_class.values()])

@@ -20,14 +20,14 @@ LABELLED_BATCHES = 1000  # read from a stream to find its classes, when the conf
 
 def load(config: Config, trained_on: Description | None = None) -> Examples:
     found = targets.build(config.data, seed=config.seed, batch_size=config.train.batch_size, trained_on=trained_on)
-    return found if isinstance(found, Examples) else _from_users_function(found, config)
+    return found if isinstance(found, Examples) else _from_users_function(found, config, trained_on)
 
 
 def _is_stream(part: Any) -> bool:
     return isinstance(part, tf.data.Dataset | keras.utils.PyDataset) or inspect.isgenerator(part)
 
 
-def _from_users_function(found: Any, config: Config) -> Examples:
+def _from_users_function(found: Any, config: Config, trained_on: Description | None) -> Examples:
     if isinstance(found, dict) and "train" in found:
         train, validation = found["train"], found.get("validation", found.get("test"))
     elif isinstance(found, tuple) and len(found) == 2 and (_is_stream(found[0]) or _are_splits(found)):
@@ -43,7 +43,7 @@ def _from_users_function(found: Any, config: Config) -> Examples:
         return Examples(train, validation, _describe_stream(train, config))
     if any(isinstance(part, dict | tuple) for part in train[:2]):
         return Examples(train, validation, None)
-    return arrays.from_arrays(train, validation, VALIDATION_FRACTION, config.seed)
+    return arrays.from_arrays(train, validation, VALIDATION_FRACTION, config.seed, trained_on=trained_on)
 
 
 def _are_splits(found: tuple) -> bool:

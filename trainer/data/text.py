@@ -25,7 +25,7 @@ def _tokens(points: np.ndarray, alphabet: np.ndarray) -> np.ndarray:
     return table[points]
 
 
-def text_file(path: str, length: int, encoding: str, validation_fraction: float) -> Examples:
+def text_file(path: str, length: int, encoding: str, validation_fraction: float, trained_on: Description | None = None) -> Examples:
     points = _code_points(paths.read_text(paths.existing(path), encoding))
     if not points.all():
         raise BadInput(f"{path} has NUL characters, so it is not {encoding} text. Set data.encoding, such as utf-16.")
@@ -35,7 +35,7 @@ def text_file(path: str, length: int, encoding: str, validation_fraction: float)
         raise BadInput(f"{path} has {len(points)} characters, too few for data.length={length}. Lower that.")
     # The text's end is held out whole: random windows would each have their neighbours in the training set.
     edge = windows - held_out
-    alphabet = np.unique(points[: edge * length + 1])
+    alphabet = _alphabet(trained_on) if trained_on else np.unique(points[: edge * length + 1])
     tokens = _tokens(points, alphabet)
     x, y = (tokens[start : start + windows * length].reshape(windows, length) for start in (0, 1))
     names = [UNKNOWN, *map(chr, alphabet)]

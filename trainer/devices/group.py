@@ -40,17 +40,17 @@ class Devices:
         short = [f"{self.kind}:{tf.DeviceSpec.from_string(name).device_index}" for name in self.names]
         return short if self.workers == 1 else [f"worker{n}/{name}" for n in range(self.workers) for name in short]
 
-    def all_reduce(self, per_replica: list[tf.Tensor]) -> list[tf.Tensor]:
-        """The sum over all replicas, for each local one."""
+    def all_reduce(self, per_replica: list[Any]) -> list[Any]:
+        """The sum over all replicas, for each local one. A value may be a nest, and slices are summed by joining."""
         if self.strategy is None:
             return per_replica
 
-        def own(context: Any) -> tf.Tensor:
+        def own(context: Any) -> Any:
             replica = context.replica_id_in_sync_group % len(self.names)
             with tf.device(self.names[replica]):
-                return tf.identity(per_replica[replica])
+                return tf.nest.map_structure(tf.identity, per_replica[replica], expand_composites=True)
 
-        def summed(value: tf.Tensor) -> tf.Tensor:
+        def summed(value: Any) -> Any:
             return tf.distribute.get_replica_context().all_reduce("SUM", value, self.options)
 
         values = self.strategy.experimental_distribute_values_from_function(own)

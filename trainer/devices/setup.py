@@ -100,7 +100,8 @@ def _mirrored(names: list[str], kind: str, config: Distribute) -> Any:
     if method == "auto":
         # Virtual devices share their memory, so a plain sum beats passing chunks round a ring.
         method = "one_device" if virtual else "collective"
-    return tf.distribute.MirroredStrategy(names, CROSS_DEVICE_OPS[method]() if method in CROSS_DEVICE_OPS else None)
+    with private.own_collective_group(len(_selected) + 1):
+        return tf.distribute.MirroredStrategy(names, CROSS_DEVICE_OPS[method]() if method in CROSS_DEVICE_OPS else None)
 
 
 def _options(config: Distribute) -> Any:

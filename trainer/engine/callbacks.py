@@ -76,6 +76,8 @@ class Callbacks(Observer):
             self.loop.replicas.pull()
         if self._hears_blocks:
             self.list.on_train_batch_end(self.loop.progress.step_in_epoch - 1, self.loop.logs())
+        if self.per_batch[True]:
+            self.loop.replicas.push()
 
     def on_validation_begin(self) -> None:
         self.list.on_test_begin()
@@ -95,7 +97,14 @@ class Callbacks(Observer):
         self.list.on_epoch_end(self.loop.progress.epoch, logs)
 
     def on_end(self) -> None:
-        self.list.on_train_end(self.loop.progress.logs or None)
+        progress, history = self.loop.progress, self.history
+        self.list.on_train_end(progress.logs or None)
+        for callback in self.list.callbacks:
+            if isinstance(callback, keras.callbacks.EarlyStopping) and callback.best_weights is not None:
+                # The model has that epoch's weights again, so the run's record gets that epoch's metrics.
+                best = history.epoch.index(callback.best_epoch)
+                whole = {name: values for name, values in history.history.items() if len(values) == len(history.epoch)}
+                progress.logs = {name: values[best] for name, values in whole.items()}
 
     def memory(self) -> list[dict[str, Any]]:
         """For a checkpoint. The user's own callbacks may hold anything, so only Keras's are remembered."""

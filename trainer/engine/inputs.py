@@ -1,5 +1,7 @@
 """From whatever `Model.fit` accepts as data to a feed."""
 
+import inspect
+import itertools
 import math
 import random
 from typing import Any
@@ -26,13 +28,16 @@ def feed_for(devices: Devices, x: Any, seed: int | None, **arguments: Any) -> Fe
     reorders = isinstance(x, keras.utils.PyDataset) and x.num_batches is not None
     adapter = private.data_adapter(x, shuffle=seed is not None and (reorders or bool(leaves)), **arguments)
     packed, batch_size = private.array_inputs(adapter) or (None, 0)
-    if batch_size and not any(isinstance(leaf, private.SparseRows) for leaf in keras.tree.flatten(packed)):
+    if batch_size and not any(isinstance(leaf, tf.SparseTensor) for leaf in keras.tree.flatten(packed)):
         return _array_feed(packed, batch_size, seed, devices)
     hooks = _AdapterHooks(adapter, seed)
     dataset = adapter.get_tf_dataset()
     if not isinstance(dataset, tf.data.Dataset):
         raise BadInput("The dataset is distributed already. Pass the tf.data.Dataset itself, with global batches.")
-    feed = StreamFeed(lambda _: dataset, adapter.num_batches, devices, hooks, replay=isinstance(x, tf.data.Dataset))
+    # A generator gives its batches once, but Keras's adapter would serve the first two again on every pass.
+    empty = dataset.take(0)
+    passes = iter([dataset]) if inspect.isgenerator(x) else itertools.repeat(dataset)
+    feed = StreamFeed(lambda _: next(passes, empty), adapter.num_batches, devices, hooks, replay=isinstance(x, tf.data.Dataset))
     feed.endless = bool(dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
     return feed
 

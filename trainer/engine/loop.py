@@ -198,7 +198,7 @@ class Loop:
         seconds = LONGEST_PINNED_BLOCK_SECONDS if pinned else BLOCK_SECONDS
         # The first timed block is short, since nothing says yet how long a step takes.
         timed = max(int(seconds / self._step_seconds[id(program)]), 1) if id(program) in self._step_seconds else 2
-        return min(timed, *(observer.most_steps(training) for observer in self.observers))
+        return min([timed, *(observer.most_steps(training) for observer in self.observers)])
 
     def _block(self, program: Program, feed: Feed, most: float, done: int) -> tuple[Block, bool]:
         if pinned := self.plan.steps_per_execution:

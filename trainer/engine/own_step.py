@@ -13,30 +13,27 @@ from trainer.engine.step import Step
 class OwnStep(Step):
     def __init__(self, compiler: Compiler, replicas: OneReplica, training: bool, batch_rows: int) -> None:
         super().__init__(compiler, replicas, training, 1, batch_rows)
-        self.returned: dict[str, Any] = self.state.returned if training else {}
+        self.returned = self.state.returned if training else {}
 
     def __call__(self, shards: list[Shard]) -> tf.Tensor:
         # On several replicas the step's optimizer sums the gradients itself, as under `Model.fit`.
         def work(replica: int, shard: Shard) -> tf.Tensor:
             if self.replicas.count == 1:
                 return self._run_whole[replica](shard.batch)
-            return self._whole(shard.own_rows(), replica)
+            return self.whole(shard.own_rows(), replica)
 
         return self.replicas.each_in_lockstep(work, shards)[0]
 
-    def _whole(self, batch: Any, replica: int = 0) -> tf.Tensor:
+    def whole(self, batch: Any, replica: int = 0) -> tf.Tensor:
         self._keep_graph()
         if self.training:
             self.update.note_learning_rate()
-        logs = (self.model.train_step if self.training else self.model.test_step)(batch) or {}
+        with self._clustering():
+            logs = (self.model.train_step if self.training else self.model.test_step)(batch) or {}
         scalars = {key: tf.reduce_mean(tf.cast(value, tf.float32)) for key, value in logs.items()}
         if self.replicas.count > 1:
             scalars = tf.distribute.get_replica_context().all_reduce("MEAN", scalars)
-        for key, value in scalars.items():
-            if key not in self.returned:
-                with tf.init_scope():
-                    self.returned[key] = tf.Variable(0.0, trainable=False)
-            if self.training or replica == 0:
-                self.returned[key].assign(value)
+        if self.training or replica == 0:
+            self.keep_returned(scalars)
         losses = [value for key, value in scalars.items() if "loss" in key]
         return self.update.count(tf.math.is_finite(tf.add_n(losses))) if self.training and losses else tf.constant(True)

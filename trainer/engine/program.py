@@ -37,16 +37,18 @@ class Block:
         return not (self.compiled or self.profiled)
 
 
+def make_step(compiler: Compiler, replicas: OneReplica, training: bool, accumulation: int, batch_rows: int) -> Step:
+    if has_own(compiler.model, "train_step" if training else "test_step"):
+        return OwnStep(compiler, replicas, training, batch_rows)
+    return Step(compiler, replicas, training, accumulation, batch_rows)
+
+
 class Program:
     def __init__(self, replicas: OneReplica, plan: Plan, feed: Feed, training: bool, accumulation: int = 1) -> None:
         model = replicas.state.model
         self.plan, self.replicas, self._spec = plan, replicas, feed.spec
         self.compiler = Compiler(model, plan, Setting.of(plan, replicas.devices.kind, feed.spec))
-        self.step = (
-            OwnStep(self.compiler, replicas, training, feed.batch_rows)
-            if has_own(model, "train_step" if training else "test_step")
-            else Step(self.compiler, replicas, training, accumulation, feed.batch_rows)
-        )
+        self.step = make_step(self.compiler, replicas, training, accumulation, feed.batch_rows)
         self.over_arrays = self.compiler.entry(self._over_arrays, "block")
         self.over_stream = self.compiler.entry(self._over_stream)
         self.flush = self.compiler.entry(self.step.flush)
@@ -146,11 +148,7 @@ class Program:
         """The metrics so far, under Keras's names."""
         self.replicas.pull_metrics()
         results = self._results()
-        state = self.replicas.state
-        if self.step.training:
-            returned = {key: self.replicas.read(variable) for key, variable in state.returned.items()}
-        else:
-            returned = getattr(self.step, "returned", {})
+        returned = {key: self.replicas.read(variable) for key, variable in self.step.returned.items()}
         if not isinstance(self.step, OwnStep):
             results |= returned
         elif returned.keys() != results.keys():

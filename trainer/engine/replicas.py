@@ -43,7 +43,7 @@ class OneReplica:
         """As `each`, for work that talks to the other replicas on its way."""
         return self.each(work, *per_replica)
 
-    def sum(self, per_replica: list[tf.Tensor]) -> list[tf.Tensor]:
+    def sum(self, per_replica: list[Any]) -> list[Any]:
         return per_replica
 
     def push(self) -> None:
@@ -57,7 +57,7 @@ class OneReplica:
 
     def read(self, variable: keras.Variable) -> tf.Variable:
         """The first local replica's copy."""
-        return variable.value
+        return variable.value if isinstance(variable, keras.Variable) else variable
 
 
 class Mirrors(OneReplica):
@@ -106,7 +106,7 @@ class Mirrors(OneReplica):
             self.strategy.run(on_replica)
         return [results[replica] for replica in self.local]
 
-    def sum(self, per_replica: list[tf.Tensor]) -> list[tf.Tensor]:
+    def sum(self, per_replica: list[Any]) -> list[Any]:
         return self.devices.all_reduce(per_replica)
 
     def push(self) -> None:
@@ -149,7 +149,7 @@ class Mirrors(OneReplica):
             variable.assign(tf.cast(tf.reshape(total, variable.shape), variable.dtype))
 
     def read(self, variable: keras.Variable) -> tf.Variable:
-        return self._copies[id(variable)][0]
+        return self._copies[id(variable)][0] if id(variable) in self._copies else super().read(variable)
 
 
 def replicate(devices: Devices, state: State) -> OneReplica:

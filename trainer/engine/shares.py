@@ -22,12 +22,29 @@ class Share(NamedTuple):
     weight: tf.Tensor | None
 
     def whole(self) -> Any:
-        def divide(value: tf.Tensor | None) -> tf.Tensor | None:
-            if value is None or self.weight is None:
-                return value
-            return value * tf.math.divide_no_nan(tf.ones([], value.dtype), tf.cast(self.weight, value.dtype))
+        if self.weight is None:
+            return self.total
+        return tf.nest.map_structure(lambda one: scaled(one, tf.math.reciprocal_no_nan(self.weight)), self.total)
 
-        return tf.nest.map_structure(divide, self.total)
+
+def scaled(value: Any, factor: Any) -> Any:
+    """Of a tensor, of slices or of None."""
+    return None if value is None else tf.math.scalar_mul(tf.cast(factor, value.dtype), value)
+
+
+def shaped_like(gradient: Any, weight: keras.Variable) -> Any:
+    """With the static shape that packing and XLA need."""
+    if isinstance(gradient, tf.IndexedSlices):
+        values = tf.reshape(gradient.values, [-1, *weight.shape[1:]])
+        return tf.IndexedSlices(values, gradient.indices, tf.constant(weight.shape.as_list(), gradient.indices.dtype))
+    return None if gradient is None else tf.reshape(gradient, weight.shape)
+
+
+def add_gradients(terms: tuple, weight: keras.Variable) -> Any:
+    found = [shaped_like(term, weight) for term in terms if term is not None]
+    if found and all(isinstance(term, tf.IndexedSlices) for term in found):
+        return tf.IndexedSlices(tf.add_n([term.values for term in found]), found[0].indices, found[0].dense_shape)
+    return tf.add_n(found) if found else None
 
 
 def share(value: tf.Tensor, weight: tf.Tensor | None) -> Share:
@@ -97,3 +114,19 @@ class LossSplitter:
                     rest -= part
         passes.append((Share(loss, self._examples), share(tf.ones_like(loss), self._examples).total))
         return [*values, share(rest, self._examples)], passes
+
+    def gradients(self, passes: list[tuple[Share, tf.Tensor]], scale: Any) -> list[Share]:
+        weights = self._model.trainable_weights
+
+        def backward(own: int, others: list[int]) -> list[Any]:
+            targets = sorted({own, *others})
+            seeds = [scaled(passes[number][1], scale if number == own else 0.0) for number in targets]
+            found = self._tape.gradient([passes[number][0].total for number in targets], weights, seeds)
+            return [shaped_like(*pair) for pair in zip(found, weights, strict=True)]
+
+        found = [backward(number, []) for number in range(len(passes))]
+        sparse = [number for number, one in enumerate(found) if any(isinstance(g, tf.IndexedSlices) for g in one)]
+        if len(sparse) > 1:
+            # Their slices must line up, to be added token by token, so each pass runs through all of their terms.
+            found = [backward(number, sparse) if number in sparse else one for number, one in enumerate(found)]
+        return [Share(one, target.weight) for one, (target, _) in zip(found, passes, strict=True)]

@@ -118,6 +118,7 @@ class State:
         unbuilt = [layer for layer in private.layers_of(model) if not layer.built]
         frozen = {id(weight) for layer in private.layers_of(model) if not layer.trainable for weight in layer.weights}
         changing = [variable for variable in model.non_trainable_variables if id(variable) not in frozen]
+        changing += self._recurrent_states()
         with preserved([*changing, private.global_seed_state()]):
             yield
         for layer in unbuilt:
@@ -140,11 +141,16 @@ class State:
                 stack.enter_context(patched(optimizer, apply=functools.partial(_only_build, optimizer)))
             return list(step(sample) or {})
 
+    def _recurrent_states(self) -> list[keras.Variable]:
+        """Keras does not count these among a layer's variables."""
+        stateful = [layer for layer in private.layers_of(self.model) if getattr(layer, "stateful", False)]
+        states = keras.tree.flatten([getattr(layer, "states", None) for layer in stateful])
+        return [state for state in states if isinstance(state, keras.Variable)]
+
     def _running_statistics(self) -> list[keras.Variable]:
         layers = [layer for layer in private.layers_of(self.model) if layer.trainable]
         frozen = [layer for layer in private.layers_of(self.model) if not layer.trainable]
         skip = {id(weight) for layer in frozen for weight in layer.weights}
-        skip |= {id(one) for layer in layers if isinstance(layer, keras.layers.RNN) for one in layer.variables}
         skip |= {id(one) for layer in layers if isinstance(layer, keras.layers.Normalization) for one in layer.weights}
         weights = [weight for weight in self.model.non_trainable_weights if id(weight) not in skip]
         return [weight for weight in weights if keras.backend.is_float_dtype(weight.dtype)]
@@ -152,7 +158,7 @@ class State:
     def groups(self) -> dict[str, list[keras.Variable]]:
         """What a checkpoint holds."""
         return {
-            "model": _distinct(self.model.variables),
+            "model": _distinct([*self.model.variables, *self._recurrent_states()]),
             "optimizer": _distinct([variable for one in self.optimizers for variable in one.variables]),
             "metrics": self.metrics,
             "engine": [*self._own, self._global_seed, *self.returned.values()],

@@ -10,11 +10,11 @@ import keras
 import tensorflow as tf
 
 from trainer import private
-from trainer.compilation.compiler import Compiler
+from trainer.compilation.compiler import Compiler, variable_outside_trace
 from trainer.engine.batches import Shard, rows_of
-from trainer.engine.packing import Packer
+from trainer.engine.packing import Accumulator, Packed, Packer
 from trainer.engine.replicas import OneReplica
-from trainer.engine.shares import LossSplitter, Share
+from trainer.engine.shares import LossSplitter, Share, add_gradients
 from trainer.engine.state import State
 from trainer.engine.stopwatch import Stopwatch
 from trainer.engine.update import Update
@@ -41,23 +41,25 @@ class Step:
         self.state: State = replicas.state
         self.model, self.replicas, self.training = self.state.model, replicas, training
         self.accumulation = accumulation
-        self.update = Update(self.state, float16=compiler.plan.precision == "mixed_float16")
+        self.update = Update(self.state, compiler)
+        self._clustering = compiler.clustering
         self.stopwatch = Stopwatch(enabled=training and compiler.plan.xla_reach != "block")
         self.in_parts = replicas.count > 1 or accumulation > 1
         self.in_lockstep = training and replicas.count > 1 and bool(synchronised_layers(self.model))
         self._usual_rows = batch_rows / replicas.count
-        self._dense = compiler.plan.jit_compile
         self.graph: tf.Graph | None = None  # the first one traced, to look at
+        self.returned: dict[str, Any] = self.state.returned if self.training or not self.state.own_step else {}
         self._packer = Packer()
-        self._sums: dict[int, tf.Variable] = {}
+        self._sums: dict[int, Accumulator] = {}
         with tf.device("CPU:0"):
             self._pending = tf.Variable(0, dtype=tf.int64, trainable=False)
 
         # An XLA program reads one replica's variables, so each replica has its own.
         def per_replica(function: Callable, *reaches: str) -> list[Callable]:
-            return [compiler.region(function, *reaches) for _ in replicas.local]
+            named = [function] if replicas.count == 1 else [_in_scope(function, f"replica{n}") for n in replicas.local]
+            return [compiler.region(one, *reaches) for one in named]
 
-        self._run_whole = per_replica(self._whole, "step")
+        self._run_whole = per_replica(self.whole, "step")
         self._run_update = compiler.region(self.update.__call__, "update")
         self._run_part = per_replica(self._part, "step")
         self._run_finish = per_replica(self._finish, "step", "update")
@@ -70,30 +72,32 @@ class Step:
         parts = each(self._timed_part, shards)
         if self.accumulation == 1:
             return self._reduce_and_finish(parts)
-        self.replicas.each(lambda replica, part: self._sum_of(replica).assign_add(part), parts)
+        self.replicas.each(lambda replica, part: self._sum_of(replica).add(part), parts)
         return tf.cond(self._pending.assign_add(1) >= self.accumulation, self.flush, lambda: tf.constant(True))
 
     def flush(self) -> tf.Tensor:
         """Update with what is accumulated. The loop also calls it when an epoch ends between two updates."""
-        sums = self.replicas.each(lambda replica: self._sum_of(replica).read_value())
-        self.discard_accumulated()
-        return self._reduce_and_finish(sums)
+        self._pending.assign(0)
+        return self._reduce_and_finish(self.replicas.each(lambda replica: self._sum_of(replica).take()))
 
     def discard_accumulated(self) -> None:
-        self._pending.assign(0)
-        for total in self._sums.values():
-            total.assign(tf.zeros(total.shape, total.dtype))
+        if self._sums:
+            self._pending.assign(0)
+            for accumulator in self._sums.values():
+                accumulator.take()
 
-    def _sum_of(self, replica: int) -> tf.Variable:
+    def _sum_of(self, replica: int) -> Accumulator:
         if replica not in self._sums:
-            with tf.init_scope(), tf.device(self.replicas.devices.names[replica]):
-                zeros = tf.zeros(self._packer.spec.shape, self._packer.spec.dtype)
-                self._sums[replica] = tf.Variable(zeros, trainable=False)
+            self._sums[replica] = Accumulator(self._packer, self.replicas.devices.names[replica])
         return self._sums[replica]
 
     def forward_and_backward(self, batch: Any) -> Part:
-        model, state = self.model, self.state
         self._keep_graph()
+        with self._clustering():
+            return self._forward_and_backward(batch)
+
+    def _forward_and_backward(self, batch: Any) -> Part:
+        model, state = self.model, self.state
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
         rows = rows_of(x)
         before = [tf.identity(statistic) for statistic in state.statistics] if self.in_parts else []
@@ -103,9 +107,10 @@ class Step:
             with splitter.watching():
                 loss = private.compute_loss(model, x, y, y_pred, sample_weight, self.training)
         losses, passes = splitter.split(loss)
-        gradients = [self._backward(tape, *one) for one in passes] if self.training else []
+        gradients = splitter.gradients(passes, self.update.scale()) if self.training else []
         with tf.name_scope("metrics"):
-            self.keep_returned(model.compute_metrics(x, y, y_pred, sample_weight=sample_weight))
+            logs = model.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
+            self.keep_returned({key: logs[key] for key in state.returned if not state.own_step})
         change = [after - start for after, start in zip(state.statistics, before, strict=False)]
         return Part(tf.cast(rows, tf.float32), losses, splitter.outputs, gradients, change)
 
@@ -113,39 +118,29 @@ class Step:
         if self.graph is None and not tf.executing_eagerly():
             self.graph = tf.compat.v1.get_default_graph()
 
-    def _backward(self, tape: tf.GradientTape, target: Share, seed: tf.Tensor) -> Share:
-        seed = seed * tf.cast(self.update.scale(), seed.dtype)
-        gradients = tape.gradient(target.total, self.model.trainable_weights, output_gradients=seed)
-        if self._dense:
-            # Keras removes a sparse gradient's duplicates with `tf.unique`, whose dynamic shape is slow under XLA.
-            gradients = [one if one is None else tf.convert_to_tensor(one) for one in gradients]
-        return Share(gradients, target.weight)
+    def keep_returned(self, logs: dict[str, Any]) -> None:
+        """What a model's own methods return, where that need not be a metric's result."""
+        for key, value in logs.items():
+            if not self.training and key not in self.returned:
+                with tf.init_scope():
+                    self.returned[key] = variable_outside_trace(0.0)
+            self.returned[key].assign(tf.reduce_mean(tf.cast(value, tf.float32)))
 
-    def keep_returned(self, logs: dict[str, Any] | None) -> None:
-        for key, variable in self.state.returned.items() if self.training else ():
-            variable.assign(tf.cast(tf.reduce_mean((logs or {})[key]), tf.float32))
-
-    def _whole(self, batch: Any) -> tf.Tensor:
+    def whole(self, batch: Any) -> tf.Tensor:
         part = self.forward_and_backward(batch)
         loss = part.losses[0].total
         private.loss_tracker(self.model).update_state(loss, sample_weight=part.rows)
         if not self.training:
             return tf.constant(True)
-        with tf.name_scope("update"):
-            statistics = [tf.identity(statistic) for statistic in self.state.statistics]
-            return self._run_update(loss, part.gradients[0].total, statistics)
+        statistics = [tf.identity(statistic) for statistic in self.state.statistics]
+        return self._run_update(loss, part.gradients[0].total, statistics)
 
-    def _part(self, batch: Any) -> tf.Tensor:
+    def _part(self, batch: Any) -> Packed:
         part = self.forward_and_backward(batch)
-        shapes = [weight.shape for weight in self.model.trainable_weights]
-        shaped = [
-            Share([_with_shape(*pair) for pair in zip(one.total, shapes, strict=True)], one.weight)
-            for one in part.gradients
-        ]
-        return self._packer.pack(part._replace(gradients=shaped))
+        return self._packer.pack(part)
 
-    def _timed_part(self, replica: int, shard: Shard) -> tf.Tensor:
-        def work() -> tf.Tensor:
+    def _timed_part(self, replica: int, shard: Shard) -> Packed:
+        def work() -> Packed:
             return self._run_part[replica](shard.batch)
 
         if self.replicas.count == 1:
@@ -153,20 +148,20 @@ class Step:
         if self.in_lockstep:
             # The others wait for this replica's statistics, so it runs even on no rows.
             part = self._run_part[replica](shard.own_rows())
-            return tf.where(shard.rows > 0, part, tf.zeros_like(part))
+            undefined = tf.equal(shard.rows, 0) & tf.math.is_nan(part.vector)  # means over no rows
+            return part._replace(vector=tf.where(undefined, tf.zeros_like(part.vector), part.vector))
         with self.stopwatch.timing(
             f"compute/{self.replicas.devices.first_replica + replica}", after=shard.batch
         ) as until:
-            return until(unless_empty(shard, work, lambda: tf.zeros(self._packer.spec.shape, self._packer.spec.dtype)))
+            return until(unless_empty(shard, work, self._packer.zeros))
 
-    def _reduce_and_finish(self, parts: list[tf.Tensor]) -> tf.Tensor:
+    def _reduce_and_finish(self, parts: list[Packed]) -> tf.Tensor:
         if self.replicas.count > 1:
             with self.stopwatch.timing("all_reduce", after=parts) as until, tf.name_scope("all_reduce"):
                 parts = until(self.replicas.sum(parts))
-        with tf.name_scope("update"):
-            return self.replicas.each(lambda replica, total: self._run_finish[replica](total, replica), parts)[0]
+        return self.replicas.each(lambda replica, total: self._run_finish[replica](total, replica), parts)[0]
 
-    def _finish(self, packed: tf.Tensor, replica: int) -> tf.Tensor:
+    def _finish(self, packed: Packed, replica: int) -> tf.Tensor:
         whole: Part = self._packer.unpack(packed)
         loss = tf.add_n([one.whole() for one in whole.losses])
         # Metrics are summed over the replicas, and each of them has the whole batch's loss by now.
@@ -177,7 +172,7 @@ class Step:
         if not self.training:
             return tf.constant(True)
         by_weight = zip(*(one.whole() for one in whole.gradients), strict=True)
-        gradients = [tf.add_n(found) if (found := [g for g in terms if g is not None]) else None for terms in by_weight]
+        gradients = [add_gradients(*pair) for pair in zip(by_weight, self.model.trainable_weights, strict=True)]
         changes = zip(self.state.settled, whole.statistics_change, strict=True)
         return self.update(loss, gradients, [settled + change / self.replicas.count for settled, change in changes])
 
@@ -189,5 +184,11 @@ def unless_empty(shard: Shard, work: Callable, otherwise: Callable) -> Any:
     return tf.cond(tf.convert_to_tensor(shard.rows > 0), work, otherwise)
 
 
-def _with_shape(gradient: Any, shape: tf.TensorShape) -> tf.Tensor | None:
-    return None if gradient is None else tf.reshape(gradient, shape)
+def _in_scope(function: Callable, scope: str) -> Callable:
+    """A profile tells virtual devices apart by their ops' names."""
+
+    def replica_work(*arguments: Any) -> Any:
+        with tf.name_scope(scope):
+            return function(*arguments)
+
+    return replica_work

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from trainer import private
+from trainer.compilation.compiler import variable_outside_trace
 
 
 class Lap:
@@ -15,7 +16,7 @@ class Lap:
 
     def __init__(self) -> None:
         with tf.init_scope(), tf.device("CPU:0"):
-            self.total = tf.Variable(0.0, dtype=tf.float64, trainable=False)
+            self.total = variable_outside_trace(0.0, dtype=tf.float64)
         self.start = tf.function(lambda: self.total.assign_sub(tf.timestamp()), autograph=False)
         self.stop = tf.function(lambda: self.total.assign_add(tf.timestamp()), autograph=False)
 

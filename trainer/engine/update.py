@@ -7,6 +7,8 @@ import keras
 import tensorflow as tf
 
 from trainer import private
+from trainer.compilation.compiler import Compiler
+from trainer.engine.shares import scaled, shaped_like
 from trainer.engine.state import State
 from trainer.patching import patched
 
@@ -15,9 +17,10 @@ MOST_SKIPS_IN_A_ROW = 32
 
 
 class Update:
-    def __init__(self, state: State, float16: bool) -> None:
+    def __init__(self, state: State, compiler: Compiler) -> None:
         self.state = state
-        self.scaled = state.scales_loss or float16
+        self.scaled = state.scales_loss or compiler.plan.precision == "mixed_float16"
+        self._clustering = compiler.clustering
 
     def scale(self) -> Any:
         """What the loss is multiplied by, so that float16 gradients do not underflow."""
@@ -26,15 +29,21 @@ class Update:
 
     def __call__(self, loss: tf.Tensor, gradients: list[Any], statistics: list[tf.Tensor]) -> tf.Tensor:
         """Returns whether training can go on. Every replica is given the same sums, so all decide alike."""
+        with tf.name_scope("update"):
+            return self._update(loss, gradients, statistics)
+
+    def _update(self, loss: tf.Tensor, gradients: list[Any], statistics: list[tf.Tensor]) -> tf.Tensor:
         state = self.state
+        gradients = [shaped_like(*pair) for pair in zip(gradients, state.model.trainable_weights, strict=True)]
         if self.scaled:
-            gradients = [_scaled(gradient, 1 / state.loss_scale) for gradient in gradients]
+            gradients = [scaled(gradient, 1 / state.loss_scale) for gradient in gradients]
         # One sum per tensor is the cheapest test: an infinity or NaN anywhere survives it.
         sums = [tf.reduce_sum(_values(one)) for one in (loss, *gradients, *statistics) if one is not None]
         finite = tf.math.is_finite(tf.add_n([tf.cast(total, tf.float32) for total in sums]))
 
         def apply() -> None:
-            self._apply(gradients)
+            with self._clustering():
+                self._apply(gradients)
             for variable, settled, value in zip(state.statistics, state.settled, statistics, strict=True):
                 variable.assign(value)
                 settled.assign(value)
@@ -86,7 +95,3 @@ class Update:
 
 def _values(gradient: Any) -> tf.Tensor:
     return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
-
-
-def _scaled(gradient: Any, factor: tf.Tensor) -> Any:
-    return None if gradient is None else tf.math.scalar_mul(tf.cast(factor, gradient.dtype), gradient)

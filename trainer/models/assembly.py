@@ -1,6 +1,7 @@
 """From the config to a model that fits the data."""
 
 import fnmatch
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -59,18 +60,21 @@ def _shapes_fit(wanted: tuple, got: tuple) -> bool:
     )
 
 
+def load_weights(model: keras.Model, path: Path) -> None:
+    """From a file, or from a run's folder."""
+    if path.is_dir():
+        path = path / "model.weights.h5" if (path / "model.weights.h5").exists() else path / "model.keras"
+    paths.existing(path)
+    try:
+        model.load_weights(path)
+    except (ValueError, OSError, zipfile.BadZipFile) as error:
+        raise BadInput(f"The weights in {path} do not fit the model: {str(error).splitlines()[0]}") from None
+
+
 def adapt(model: keras.Model, train: Train) -> None:
     """Start from other weights, and freeze layers."""
     if train.initial_weights:
-        file = Path(train.initial_weights).expanduser()
-        if file.is_dir():
-            file = file / "model.weights.h5" if (file / "model.weights.h5").exists() else file / "model.keras"
-        try:
-            model.load_weights(paths.existing(file))
-        except BadInput:
-            raise
-        except (ValueError, OSError) as error:
-            raise BadInput(f"The weights in {file} do not fit the model: {str(error).splitlines()[0]}") from None
+        load_weights(model, Path(train.initial_weights).expanduser())
     layers = private.layers_of(model)[1:]
     for pattern in train.freeze:
         matching = [layer for layer in layers if fnmatch.fnmatchcase(layer.name, pattern)]

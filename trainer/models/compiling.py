@@ -39,7 +39,7 @@ def compile_model(
     model.compile(optimizer, **chosen)
 
 
-def _gives_logits(y_pred: Any) -> bool:
+def gives_logits(y_pred: Any) -> bool:
     values = keras.ops.convert_to_numpy(keras.ops.cast(y_pred, "float32"))
     if private.is_activated(y_pred):
         return False
@@ -52,7 +52,7 @@ def _usual_loss(data: Description, y_pred: Any) -> tuple[Any, Any]:
         return None, None
     if data.task == "regression":
         return "mse", ["mae"]
-    logits = bool(_gives_logits(y_pred))
+    logits = bool(gives_logits(y_pred))
     if y_pred.shape[-1] == 1:
         accuracy = keras.metrics.BinaryAccuracy("accuracy", threshold=0.0 if logits else 0.5)
         return keras.losses.BinaryCrossentropy(from_logits=logits), [accuracy]
@@ -70,12 +70,12 @@ def _loss(chosen: Any, y_pred: Any) -> Any:
     # By name alone, Keras takes a cross-entropy's input for probabilities, which would silently misread logits.
     name = getattr(found, "name", None) or found.__name__
     if name.endswith("crossentropy") and not keras.tree.is_nested(y_pred):
-        return getattr(keras.losses, name.title().replace("_", ""))(from_logits=bool(_gives_logits(y_pred)))
+        return getattr(keras.losses, name.title().replace("_", ""))(from_logits=bool(gives_logits(y_pred)))
     return chosen
 
 
 def _metric(chosen: Any) -> Any:
-    if isinstance(chosen, str) and chosen not in ("accuracy", "acc", "crossentropy", "ce"):
+    if isinstance(chosen, str) and chosen not in ("accuracy", "acc"):
         try:
             keras.metrics.get(chosen)
         except ValueError:

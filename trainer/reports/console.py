@@ -64,7 +64,7 @@ class ConsoleReport(Observer):
 
     def after_block(self, block: Block) -> None:
         progress, now = self.loop.progress, time.monotonic()
-        self._compiles += bool(block.compiled)
+        self._compiles += bool(block.compiled) and not self.loop.plan.run_eagerly
         if block.compiled and 1 < self._compiles <= MOST_RECOMPILE_LINES + 1:
             causes = "; ".join(block.compiled[:3]) + (" and more" if len(block.compiled) > 3 else "")
             self._voice.say(f"recompiled by step {progress.step} in {block.seconds:.2f} s for {causes}")

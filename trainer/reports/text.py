@@ -25,7 +25,7 @@ def number(value: Any) -> str:
 
 
 def table(title: str | None, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
-    made = Table(title=title and Text(title, style="bold"), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False)
+    made = Table(title=title and Text(title, style="bold"), title_justify="left", box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     made.min_width = len(title or "")
     for column in columns:
         made.add_column(Text(column), overflow="fold")
@@ -34,11 +34,11 @@ def table(title: str | None, columns: Sequence[str], rows: Iterable[Sequence[Any
     return made
 
 
+def escaped(value: Any) -> str:
+    """For TensorBoard's Text tab, which reads Markdown and HTML."""
+    return "".join(char if char.isalnum() or char in " .," else f"&#{ord(char)};" for char in number(value))
+
+
 def markdown(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    """A table for TensorBoard's Text tab."""
-
-    def line(cells: Iterable[Any]) -> str:
-        escaped = ("".join(c if c.isalnum() or c in " .," else f"&#{ord(c)};" for c in number(cell)) for cell in cells)
-        return f"| {' | '.join(escaped)} |"
-
-    return "\n".join([line(columns), "|---" * len(columns) + "|", *map(line, rows)])
+    header, *body = (f"| {' | '.join(map(escaped, cells))} |" for cells in (columns, *rows))
+    return "\n".join([header, "|---" * len(columns) + "|", *body])

@@ -30,6 +30,8 @@ class Space:
             run_eagerly=bool(config.run_eagerly),
             keep_float32=tuple(config.keep_float32),
             grappler=tuple((name, on) for name, on in vars(config.grappler).items() if on is not None),
+            # Left to itself, the tuner takes a graph over a limit that the model might reach.
+            loop_limit=config.loop_limit if config.jit_compile or config.xla_reach else None,
             steps_per_execution=config.steps_per_execution,
         )
         self.reaches = self._reaches()
@@ -84,10 +86,10 @@ class Space:
         if obstacle := self.session.obstacle(plan, self.ready.feed):
             return obstacle.split(". ")[0]
         free, cpu = len(self.reaches) > 1, self.device == "CPU"
-        if free and plan.model_in_xla and None in self.reaches:
+        if free and plan.jit_compile and None in self.reaches:
             if not has_steady_shapes(self.ready.feed.spec):
                 return "XLA would compile anew for each shape of the data"
-            layers = private.layers_of(self.session.model)
+            layers = private.layers_of(self.session.model) if plan.model_in_xla else []
             if unfit := [one.name for one in layers if not (one.supports_jit or isinstance(one, keras.layers.RNN))]:
                 return f"layer {unfit[0]} does not support XLA"
         if free and cpu and plan.xla_reach == "block" and self.session.state.convolves:

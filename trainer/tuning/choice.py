@@ -77,6 +77,16 @@ def _choose_anew(config: Config, space: Space, may_write: bool, stopped: Callabl
     return Choice(winner.plan, "measured" if measured else "guessed", list(race.trials.values()))
 
 
+def likely_plan(config: Config, space: Space) -> tuple[Plan, str]:
+    """The plan that a run would start from, without compiling any."""
+    if len(every := space.every()) == 1:
+        return every[0], "pinned"
+    if plan := _recognised(space, cache.read(config, cache.key(config, space))):
+        return plan, "remembered"
+    require_possible(space)
+    return space.first_round()[0], "guessed"
+
+
 def require_possible(space: Space) -> None:
     if not space.first_round():
         obstacles = (space.session.obstacle(plan, space.ready.feed) for plan in space.every())
@@ -135,7 +145,4 @@ def _enter_until_one_runs(race: Race, plans: list[Plan], timed: bool) -> None:
     for plan in plans:
         if not race.running and plan not in race.trials:
             race.enter(plan, timed)
-    if not race.running:
-        raise race.first_error or BadInput(
-            "Every plan that the config allows gives other gradients than the model run eagerly. Use compile=graph."
-        )
+    race.leader()  # raises if none runs

@@ -4,10 +4,11 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trainer.compilation.plan import Plan
 from trainer.engine.program import Program
+from trainer.errors import BadInput
 from trainer.tuning.candidates import Space
 from trainer.tuning.checking import Checker
 
@@ -15,21 +16,22 @@ BUDGET_SHARE = 0.1  # of the expected run
 ROUNDS, ROUND_SECONDS = 4, 0.08
 HOPELESS, CONTENDING = 3.0, 1.4  # times the leader's step
 MARGIN = 0.03  # by which a plan must beat a simpler one
+NONE_AGREES = "Every plan that the config allows gives other gradients than the model run eagerly. Use compile=graph."
 REACH_ORDER = (None, "update", "clusters", "step", "block")
 
 
-@dataclass
+@dataclass(eq=False)
 class Trial:
     plan: Plan
     compile_seconds: float | None = None
     step_ms: float | None = None  # the best round: noise only ever adds time
     deviation: float | None = None
     verdict: str = ""  # why it is out, until the winner is named
-    process: str = ""  # overrides that needed a process of their own
+    process: list[str] = field(default_factory=list)  # overrides that needed a process of their own
 
     @property
     def label(self) -> str:
-        return ", ".join(filter(None, [str(self.plan), self.process]))
+        return ", ".join([str(self.plan), *self.process])
 
 
 def _complexity(plan: Plan) -> tuple:
@@ -114,14 +116,18 @@ class Race:
             if trial.deviation > self._checker.tolerance(trial.plan):
                 trial.verdict = "out: its gradients differ from the reference"
 
-    def leader(self, among: list[Trial] | None = None) -> Trial:
+    def leader(self) -> Trial:
+        return self.winner_among(self.running)
+
+    def winner_among(self, among: list[Trial]) -> Trial:
         """The simplest plan that would end the run about as soon as any."""
 
         def seconds(trial: Trial) -> float:
             compiling = (trial.compile_seconds or 0.0) * self.space.ready.later_compiles
             return compiling + self.space.steps * (trial.step_ms or 0.0) / 1e3
 
-        among = self.running if among is None else among
+        if not among:
+            raise self.first_error or BadInput(NONE_AGREES)
         near = [trial for trial in among if seconds(trial) <= (1 + MARGIN) * min(map(seconds, among))]
         return min(near, key=lambda trial: (_complexity(trial.plan), seconds(trial)))
 

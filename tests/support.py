@@ -1,0 +1,119 @@
+"""Models, data and comparisons that several test files use."""
+
+import json
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from keras import layers
+
+import trainer
+
+REPOSITORY = Path(__file__).parent.parent
+GRAPH, XLA, EAGER = ["compile=graph"], ["compile=xla"], ["compile=eager"]
+both_modes = pytest.mark.parametrize("mode", [GRAPH, XLA], ids=["graph", "xla"])
+
+
+def reach(name):
+    return ["compile=xla", f"compile.xla_reach={name}"]
+
+
+def replicas(count):
+    return ["distribute=mirrored", f"distribute.virtual_devices={count}"] if count > 1 else []
+
+
+def classes(rows=40, width=6, count=3):
+    random = np.random.default_rng(0)
+    return random.normal(size=(rows, width)).astype("float32"), random.integers(count, size=rows)
+
+
+def classifier(*middle, optimizer=None, **compile):
+    model = keras.Sequential(
+        [keras.Input((6,)), layers.Dense(8, activation="tanh"), *middle, layers.Dense(3, activation="softmax")]
+    )
+    compile = {"loss": "sparse_categorical_crossentropy", "metrics": ["accuracy"]} | compile
+    model.compile(optimizer or keras.optimizers.Adam(0.01), **compile)
+    return model
+
+
+def line(optimizer, **compile):
+    """y = w * x, from w = 0, under a squared error: simple enough to work out by hand."""
+    model = keras.Sequential([keras.Input((1,)), layers.Dense(1, use_bias=False, kernel_initializer="zeros")])
+    model.compile(optimizer, "mse", **compile)
+    return model
+
+
+def slope(model):
+    return model.get_weights()[0].item()
+
+
+def column(*values):
+    return np.array(values, "float32")[:, None]
+
+
+def seeded(make, seed=0):
+    keras.utils.set_random_seed(seed)
+    return make()
+
+
+def fit(model, *data, overrides=GRAPH, **arguments):
+    return trainer.fit(model, *data, **{"verbose": 0, "shuffle": False} | arguments, overrides=overrides).history
+
+
+def assert_same_weights(model, other, tolerance=2e-5):
+    for ours, theirs in zip(model.get_weights(), other.get_weights(), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=10 * tolerance, atol=tolerance)
+
+
+def assert_same_history(history, other, tolerance=2e-4):
+    assert history.keys() == other.keys()
+    for key in history:
+        np.testing.assert_allclose(history[key], other[key], rtol=tolerance, atol=tolerance / 10, err_msg=key)
+
+
+def assert_like_keras(make, arguments, overrides, tolerance=2e-5):
+    """`arguments` is a function, since generators and callbacks cannot be used twice."""
+    ours, theirs = seeded(make), seeded(make)
+    expected = seeded(lambda: theirs.fit(**{"verbose": 0, "shuffle": False} | arguments()).history)
+    assert_same_history(seeded(lambda: fit(ours, **arguments(), overrides=overrides)), expected)
+    assert_same_weights(ours, theirs, tolerance)
+    return ours, theirs
+
+
+def summary(run):
+    return json.loads(Path(run, "summary.json").read_text())
+
+
+def saved_weights(run):
+    return np.concatenate([weight.ravel() for weight in keras.saving.load_model(Path(run, "model.keras")).get_weights()])
+
+
+def scalars(run):
+    """Tag -> [(step, value)], as TensorBoard's own reader finds them."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(run)).Reload()
+    return {tag: [(one.step, one.value) for one in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+
+
+def custom(model, data="arrays"):
+    return ["model=custom", f"model._target_=user_project.{model}", "data=custom", f"data._target_=user_project.{data}"]
+
+
+def at_epoch(epoch, **more):
+    listed = "".join(f",{key}:{value}" for key, value in more.items())
+    return f"callbacks=[{{_target_:user_project.AtEpoch,epoch:{epoch}{listed}}}]"
+
+
+def write_idx(path, array):
+    path.write_bytes(bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.astype("u1").tobytes())
+
+
+def idx_folder(rows=40):
+    folder, random = Path("idx"), np.random.default_rng(0)
+    folder.mkdir()
+    for part in ("train", "t10k"):
+        write_idx(folder / f"{part}-images-idx3-ubyte", random.integers(256, size=(rows, 28, 28)))
+        write_idx(folder / f"{part}-labels-idx1-ubyte", np.arange(rows) % 10)
+    return ["data=idx", "data.path=idx"]

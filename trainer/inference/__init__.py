@@ -1,0 +1,1 @@
+"""Using a finished run's model: scoring, predicting and exporting."""

@@ -1,0 +1,55 @@
+"""A trained model in a form that needs neither Keras nor this package."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from trainer.errors import BadInput
+from trainer.inference.trained import Trained
+
+
+def export(trained: Trained, format: str, output: Path) -> None:
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=output.parent, prefix=".draft") as folder:
+            draft = Path(folder, output.name)
+            if format == "saved_model":
+                _saved_model(trained, draft)
+            else:
+                trained.model.export(draft, format, verbose=False, input_signature=[_model_inputs(trained)])
+            # Only the run's own earlier export can be in the way.
+            shutil.rmtree(output, ignore_errors=True)
+            for made in Path(folder).iterdir():
+                made.replace(output.with_name(made.name))
+    except ImportError as error:
+        raise BadInput(f"--format {format} needs another package: {error}") from None
+    except OSError as error:
+        raise BadInput(f"Cannot write {output}: {error.strerror}. Choose another --output.") from None
+
+
+def _model_inputs(trained: Trained) -> Any:
+    if trained.description:
+        return tf.TensorSpec([None, *trained.description.input_shape], trained.input_dtype, "inputs")
+    if not getattr(trained.model, "inputs", None):
+        raise BadInput("The run does not record this model's inputs. Load it in Python and call model.export().")
+    return keras.tree.map_structure(lambda one: tf.TensorSpec(one.shape, one.dtype), trained.model.input)
+
+
+def _saved_model(trained: Trained, path: Path) -> None:
+    """`serve` takes raw inputs, and `serve_encoded` the model's own. Both give the model's output."""
+    model, encoded = trained.model, _model_inputs(trained)
+    raw, preprocess = encoded, lambda inputs: inputs
+    if hasattr(trained.source, "serving_inputs"):
+        raw, preprocess = trained.source.serving_inputs(trained.description)
+    archive = keras.export.ExportArchive()
+    archive.track(model)
+    archive.add_endpoint("serve", lambda inputs: model(preprocess(inputs), training=False), [raw])
+    archive.add_endpoint("serve_encoded", lambda inputs: model(inputs, training=False), [encoded])
+    if trained.description and trained.description.class_names:
+        names = trained.description.class_names
+        archive.add_endpoint("class_names", lambda: tf.constant(names), [])
+    archive.write_out(str(path), verbose=False)

@@ -1,0 +1,64 @@
+"""A run's model, with the record of how its inputs were made."""
+
+import importlib
+import json
+from typing import Any
+
+import keras
+
+from trainer.config import targets
+from trainer.config.schema import Config
+from trainer.data.examples import Description
+from trainer.devices import Devices
+from trainer.errors import BadInput
+from trainer.models import assembly, pretrained
+from trainer.storage.run_folder import RunFolder
+
+SOURCES = ("arrays", "tables", "images", "text")
+
+
+class Trained:
+    def __init__(self, folder: RunFolder, config: Config, devices: Devices) -> None:
+        self.folder, self.config, self.devices = folder, config, devices
+        self.description = self._description()
+        self.model = self._model()
+
+    def _description(self) -> Description | None:
+        if not self.folder.data_file.exists():
+            return None
+        try:
+            description = Description(**json.loads(self.folder.data_file.read_text(encoding="utf-8")))
+            SOURCES.index(description.source)
+        except (ValueError, TypeError):
+            raise BadInput(f"{self.folder.data_file} is damaged. Restore it from a copy.") from None
+        return description
+
+    def _model(self) -> keras.Model:
+        folder, target = self.folder, self.config.model.get("_target_", "trainer.")
+        if target.startswith("trainer.") and folder.model_file.exists():
+            for module in self.config.imports:
+                targets.resolve(module)
+            return pretrained.saved(str(folder.model_file))
+        if not self.config.model:
+            raise BadInput(f"{folder.path} holds weights alone. Load {folder.weights_file.name} into your own model.")
+        # Built again by the user's function, which works for any layer, registered with Keras or not.
+        model = assembly.build(self.config, self.description)
+        if not model.built:
+            model(self._some_input())
+        assembly.load_weights(model, folder.path)
+        return model
+
+    def _some_input(self) -> Any:
+        if self.description is None:
+            raise BadInput(f"{self.config.model['_target_']} must return a built model. Call it once on a batch.")
+        shape = [1, *(size or 1 for size in self.description.input_shape)]
+        return keras.ops.zeros(shape, self.input_dtype)
+
+    @property
+    def input_dtype(self) -> str:
+        return "int32" if self.description and self.description.vocabulary else "float32"
+
+    @property
+    def source(self) -> Any:
+        """The module that reads this model's raw inputs."""
+        return importlib.import_module(f"trainer.data.{self.description.source if self.description else 'arrays'}")
