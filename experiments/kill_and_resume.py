@@ -96,7 +96,10 @@ def run_case(case: str, kills: int, chance: random.Random, scratch: Path) -> boo
         process.wait()
         resumed_right &= json.loads((folder / "summary.json").read_text())["resumed_from_step"] == saved
     same = process.returncode == 0 and resumed_right and weights(folder) == weights(whole)
-    print(f"{case:16} resumed from {steps}, {mid_save} killed mid-save: {'same bits' if same else 'DIFFERENT'}", flush=True)
+    print(
+        f"{case:16} resumed from {steps}, {mid_save} killed mid-save: {'same bits' if same else 'DIFFERENT'}",
+        flush=True,
+    )
     return same
 
 

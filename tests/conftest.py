@@ -58,7 +58,7 @@ def cli(capsys):
 def process():
     def run(*arguments, status=0, program=("-m", "trainer"), **options):
         command = [sys.executable, *program, *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=150, **options)
         return _checked(Result(done.returncode, done.stdout, done.stderr), status)
 
     return run

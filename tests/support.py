@@ -86,7 +86,9 @@ def summary(run):
 
 
 def saved_weights(run):
-    return np.concatenate([weight.ravel() for weight in keras.saving.load_model(Path(run, "model.keras")).get_weights()])
+    return np.concatenate(
+        [weight.ravel() for weight in keras.saving.load_model(Path(run, "model.keras")).get_weights()]
+    )
 
 
 def scalars(run):
@@ -107,7 +109,9 @@ def at_epoch(epoch, **more):
 
 
 def write_idx(path, array):
-    path.write_bytes(bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.astype("u1").tobytes())
+    path.write_bytes(
+        bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.astype("u1").tobytes()
+    )
 
 
 def idx_folder(rows=40):

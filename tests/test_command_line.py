@@ -26,7 +26,13 @@ def test_the_default_run_is_quiet_and_learns_digits(process):
     assert 0 < record["step_ms"]["median"] <= record["step_ms"]["p95"]
     logged = scalars(run)
     assert logged["validation/accuracy"][-1] == (460, pytest.approx(record["metrics"]["val_accuracy"]))
-    assert logged.keys() >= {"train/loss", "train/learning_rate", "time/step_ms", "time/compile_seconds", "throughput/gflops"}
+    assert logged.keys() >= {
+        "train/loss",
+        "train/learning_rate",
+        "time/step_ms",
+        "time/compile_seconds",
+        "throughput/gflops",
+    }
 
 
 @pytest.mark.parametrize("name", sorted(file.stem for file in (CONF / "experiment").glob("*.yaml")))
@@ -55,13 +61,23 @@ def test_built_in_models_size_themselves_and_save_as_plain_keras(cli, model):
 
 
 def test_optimizer_schedule_loss_and_metrics_by_name_or_target(cli):
-    picks = ["optimizer=sgd", "optimizer.learning_rate=1e-2", "schedule=linear", "train.steps=4", "checkpoint.every_steps=1"]
+    picks = [
+        "optimizer=sgd",
+        "optimizer.learning_rate=1e-2",
+        "schedule=linear",
+        "train.steps=4",
+        "checkpoint.every_steps=1",
+    ]
     cli(*picks, "loss=sparse_categorical_crossentropy", "metrics=[sparse_top_k_categorical_accuracy]", "run_dir=a")
     assert scalars("a")["train/learning_rate"][-1] == (4, pytest.approx(0.0025))
     assert "val_sparse_top_k_categorical_accuracy" in summary("a")["metrics"]
     assert keras.saving.load_model("a/model.keras").loss.get_config()["from_logits"]
 
-    schedule = ["schedule._target_=keras.optimizers.schedules.InverseTimeDecay", "+schedule.decay_steps=1", "+schedule.decay_rate=1"]
+    schedule = [
+        "schedule._target_=keras.optimizers.schedules.InverseTimeDecay",
+        "+schedule.decay_steps=1",
+        "+schedule.decay_rate=1",
+    ]
     cli("optimizer._target_=keras.optimizers.Nadam", *schedule, "train.steps=4", "run_dir=b")
     assert scalars("b")["train/learning_rate"][-1] == (4, pytest.approx(0.001 / 4))
     assert isinstance(keras.saving.load_model("b/model.keras").optimizer, keras.optimizers.Nadam)
@@ -130,7 +146,10 @@ def test_a_users_own_experiment_file_as_windows_saves_it(cli):
 def test_an_error_in_the_users_code_keeps_its_traceback(cli):
     with pytest.raises(ZeroDivisionError):
         cli(*custom("broken"), "run_dir=run")
-    assert (summary("run")["status"], summary("run")["error"]) == ("failed", "ZeroDivisionError: the user's own mistake")
+    assert (summary("run")["status"], summary("run")["error"]) == (
+        "failed",
+        "ZeroDivisionError: the user's own mistake",
+    )
 
 
 @pytest.mark.parametrize(
@@ -156,7 +175,9 @@ def test_fine_tuning_a_run_with_frozen_layers(cli):
     cli("train.steps=3", "run_dir=first")
     cli("train.steps=3", "train.initial_weights=first", "train.freeze=[dense*]", "seed=1", "run_dir=second")
     cli("model=saved", "model.path=first", "train.steps=3", "train.freeze=[head]", "run_dir=third")
-    first, second, third = (keras.saving.load_model(f"{run}/model.keras").get_weights() for run in ("first", "second", "third"))
+    first, second, third = (
+        keras.saving.load_model(f"{run}/model.keras").get_weights() for run in ("first", "second", "third")
+    )
     assert [np.array_equal(*pair) for pair in zip(first, second, strict=True)] == [True] * 4 + [False] * 2
     assert [np.array_equal(*pair) for pair in zip(first, third, strict=True)] == [False] * 4 + [True] * 2
 
@@ -172,7 +193,15 @@ def test_early_stopping_keeps_the_best_weights(cli):
 def test_a_keras_application(cli):
     np.savez("few.npz", x=np.random.default_rng(0).integers(256, size=(4, 8, 8), dtype="uint8"), y=[0, 1, 0, 1])
     data = ["data=npz", "data.path=few.npz", "data.validation_fraction=0"]
-    cli("model=application", "model.name=mobilenet", *data, *EAGER, "train.steps=1", "checkpoint.enabled=false", "run_dir=run")
+    cli(
+        "model=application",
+        "model.name=mobilenet",
+        *data,
+        *EAGER,
+        "train.steps=1",
+        "checkpoint.enabled=false",
+        "run_dir=run",
+    )
     assert keras.saving.load_model("run/model.keras").output_shape == (None, 2)
 
 

@@ -88,7 +88,7 @@ def test_a_table_as_people_save_it(text):
         (CLEAN.replace("1200", "12oo"), [], "column count holds numbers, but data row 1 has '12oo'"),
         (CLEAN.replace("2.25", "$2.25"), [], "data row 2 has '\\$2.25'"),
         (CLEAN.replace("Oslo,small", "Oslo,", 1), [], "data row 2 has no kind"),
-        (CLEAN + "1,2,3,4,5,6\n" + CLEAN[21:], [], "fields|Columns"),
+        (CLEAN + "1,2,3,4,5,6\n" + CLEAN[21:], [], "line 7 has 6 fields"),
         (CLEAN + CLEAN, [], "repeats its header"),
         (CLEAN.replace("count", "Size"), [], "two columns named"),
         (CLEAN.replace("=big", "small"), [], "only the value small"),
@@ -102,7 +102,9 @@ def test_a_table_that_cannot_be_read_for_sure_is_refused(text, overrides, messag
 def test_another_encoding_is_refused_until_it_is_named():
     with pytest.raises(trainer.BadInput, match=r"data\.encoding"):
         table(CLEAN, encoding="cp1252")
-    assert table(CLEAN, "data.encoding=cp1252", encoding="cp1252").description == replace_encoding(table(CLEAN).description)
+    assert table(CLEAN, "data.encoding=cp1252", encoding="cp1252").description == replace_encoding(
+        table(CLEAN).description
+    )
 
 
 def replace_encoding(description):
@@ -113,7 +115,9 @@ def replace_encoding(description):
 def test_parquet_reads_like_csv():
     clean = table(CLEAN)
     duckdb.sql("COPY (FROM 'table.csv') TO 'table.parquet'")
-    np.testing.assert_array_equal(load(*TABLE, "data.path=table.parquet", "data.validation_fraction=0").train[0], clean.train[0])
+    np.testing.assert_array_equal(
+        load(*TABLE, "data.path=table.parquet", "data.validation_fraction=0").train[0], clean.train[0]
+    )
 
 
 def test_statistics_and_categories_come_from_the_training_split():
@@ -151,14 +155,21 @@ def test_bad_arrays_are_refused(arrays, message):
 
 @pytest.mark.parametrize(
     ("y", "task", "outputs"),
-    [(Y, "classification", 3), (np.eye(3)[Y], "classification", 3), (np.array(list("abc"))[Y], "classification", 3), (X[:, :2], "regression", 2)],
+    [
+        (Y, "classification", 3),
+        (np.eye(3)[Y], "classification", 3),
+        (np.array(list("abc"))[Y], "classification", 3),
+        (X[:, :2], "regression", 2),
+    ],
 )
 def test_the_task_follows_from_the_labels(cli, y, task, outputs):
     np.savez("data.npz", X_train=X, y_train=y, X_test=X[:3], y_test=y[:3])
     cli("data=npz", "data.path=data.npz", "train.steps=1", "run_dir=run")
     description = json.loads(Path("run/data.json").read_text())
     assert (description["task"], description["outputs"]) == (task, outputs)
-    assert json.loads(cli("evaluate", "run").out)["loss"] == pytest.approx(summary("run")["metrics"]["val_loss"], rel=1e-5)
+    assert json.loads(cli("evaluate", "run").out)["loss"] == pytest.approx(
+        summary("run")["metrics"]["val_loss"], rel=1e-5
+    )
 
 
 def test_idx_files_plain_zipped_or_cut_short():
@@ -215,7 +226,11 @@ def test_text_gives_next_character_pairs_however_it_is_saved():
     assert read("\ufeff" + "ab\r\ne\u0301" * 2 + "azab\r\n").description == clean.description
 
 
-@pytest.mark.parametrize("model", [["model=lstm", "model.units=8"], ["model=transformer", "model.depth=1", "model.width=8"]], ids=["lstm", "transformer"])
+@pytest.mark.parametrize(
+    "model",
+    [["model=lstm", "model.units=8"], ["model=transformer", "model.depth=1", "model.width=8"]],
+    ids=["lstm", "transformer"],
+)
 def test_sequences_are_bucketed_and_padding_changes_nothing(cli, model):
     import user_project
 
@@ -234,7 +249,15 @@ def predictions(cli, *arguments):
 
 def test_predict_evaluate_and_export_from_raw_files(cli, process):
     table(CLEAN)
-    cli(*TABLE, "data.validation_fraction=0", "model=custom", "model._target_=user_project.own_layer", "train.epochs=300", "optimizer.learning_rate=0.01", "run_dir=table")
+    cli(
+        *TABLE,
+        "data.validation_fraction=0",
+        "model=custom",
+        "model._target_=user_project.own_layer",
+        "train.epochs=300",
+        "optimizer.learning_rate=0.01",
+        "run_dir=table",
+    )
     Path("new.csv").write_text("City;COUNT;size\nzürich;1200;1,5\nOslo;3;2,25\nNowhere;4;\n")
     rows = predictions(cli, "table", "new.csv")
     assert [row["prediction"] for row in rows[:2]] == ["'=big", "small"]
@@ -245,20 +268,37 @@ def test_predict_evaluate_and_export_from_raw_files(cli, process):
     }
     assert "exists already" in cli("predict", "table", "new.csv", "-o", "new.csv", status=2).err
 
-    cli(*image_folder(), "model=convnet", "model.filters=[4]", "train.epochs=30", "run_dir=pictures")
+    cli(
+        *image_folder(),
+        "model=convnet",
+        "model.filters=[4]",
+        "train.epochs=30",
+        "optimizer.learning_rate=0.02",
+        "run_dir=pictures",
+    )
     cli("predict", "pictures", "images", "--output", "out.csv")
     pictures = list(csv.DictReader(Path("out.csv").read_text().splitlines()))
     assert [row["prediction"] for row in pictures] == [Path(row["file"]).parent.name for row in pictures]
 
     Path("text.txt").write_text("abcd" * 200)
-    cli("data=text", "data.path=text.txt", "data.length=4", "model=lstm", "model.units=8", "optimizer.learning_rate=0.05", "run_dir=text")
+    cli(
+        "data=text",
+        "data.path=text.txt",
+        "data.length=4",
+        "model=lstm",
+        "model.units=8",
+        "optimizer.learning_rate=0.05",
+        "run_dir=text",
+    )
     Path("prompts.txt").write_text("ab\nabcdabc\n")
     prompts = predictions(cli, "text", "prompts.txt")
     assert [row["prediction"] for row in prompts] == ["c", "d"]
 
     for run in ("table", "pictures", "text"):
         cli("export", run)
-    script = WITHOUT_US + f"""
+    script = (
+        WITHOUT_US
+        + f"""
 table, pictures, text = (tf.saved_model.load(f"{{run}}/saved_model") for run in ("table", "pictures", "text"))
 numbers = lambda *values: tf.constant(values, tf.float64)
 row = {{"city": tf.constant(["zürich", "Oslo", "Nowhere"]), "count": numbers(1200, 3, 4), "size": numbers(1.5, 2.25, float("nan"))}}
@@ -269,13 +309,16 @@ chances = [
 ]
 print(json.dumps([tf.reduce_max(tf.concat([tf.reduce_max(one, -1) for one in chances], 0)[:, None], 1).numpy().tolist(), table.class_names().numpy().astype(str).tolist()]))
 """
+    )
     served, names = json.loads(process(program=("-c", script)).out)
     assert served == pytest.approx([float(row["probability"]) for row in (*rows, pictures[0], prompts[1])], abs=1e-5)
     assert names == ["=big", "small"]
 
 
 def test_a_keras_file_never_runs_its_code(cli):
-    model = keras.Sequential([keras.Input((8, 8)), keras.layers.Lambda(lambda x: (open("ran", "w").close(), x)[1]), keras.layers.Flatten()])
+    model = keras.Sequential(
+        [keras.Input((8, 8)), keras.layers.Lambda(lambda x: (open("ran", "w").close(), x)[1]), keras.layers.Flatten()]
+    )
     model.save("code.keras")
     Path("ran").unlink()
     assert "never run" in cli("model=saved", "model.path=code.keras", status=2).err

@@ -49,7 +49,9 @@ class Diary(callbacks.Callback):
     def note(self, hook, *given):
         logs = next((one for one in given if isinstance(one, dict)), {})
         numbers = [one for one in given if isinstance(one, int)]
-        self.entries.append((hook, numbers, {key: pytest.approx(float(value), rel=1e-4) for key, value in logs.items()}))
+        self.entries.append(
+            (hook, numbers, {key: pytest.approx(float(value), rel=1e-4) for key, value in logs.items()})
+        )
 
 
 @both_modes
@@ -84,7 +86,9 @@ def test_keras_callbacks_at_epoch_frequency_keep_whole_blocks(monkeypatch):
 
 
 def test_terminate_on_nan_ends_quietly():
-    history = fit(line("sgd"), column(1, np.nan), column(1, 1), batch_size=1, epochs=3, callbacks=[callbacks.TerminateOnNaN()])
+    history = fit(
+        line("sgd"), column(1, np.nan), column(1, 1), batch_size=1, epochs=3, callbacks=[callbacks.TerminateOnNaN()]
+    )
     assert np.isnan(history["loss"]).tolist() == [True]
 
 
@@ -111,7 +115,9 @@ class Gan(keras.Model):
         for part, optimizer, loss, tracker in zip(
             (self.maker, self.judge), (self.for_maker, self.for_judge), losses, self.trackers, strict=True
         ):
-            optimizer.apply_gradients(zip(tape.gradient(loss, part.trainable_weights), part.trainable_weights, strict=True))
+            optimizer.apply_gradients(
+                zip(tape.gradient(loss, part.trainable_weights), part.trainable_weights, strict=True)
+            )
             tracker.update_state(loss * tf.distribute.get_strategy().num_replicas_in_sync)
         return {tracker.name: tracker.result() for tracker in self.trackers}
 
@@ -188,7 +194,12 @@ def test_a_new_compile_or_frozen_layer_is_noticed():
     before = model.get_weights()
     fit(model, X, Y)
     assert int(model.optimizer.iterations) == 2
-    assert [np.array_equal(*pair) for pair in zip(before, model.get_weights(), strict=True)] == [True, True, False, False]
+    assert [np.array_equal(*pair) for pair in zip(before, model.get_weights(), strict=True)] == [
+        True,
+        True,
+        False,
+        False,
+    ]
 
 
 def test_it_is_silent_and_leaves_the_process_as_it_was(capsys):
@@ -198,7 +209,12 @@ def test_it_is_silent_and_leaves_the_process_as_it_was(capsys):
         return (root.level, list(root.handlers), signal.getsignal(signal.SIGINT), dict(os.environ), switches)
 
     model, before = classifier(), settings()
-    fit(model, **DATA, epochs=2, overrides=["deterministic=true", "compile.tf32=false", "compile.precision=mixed_bfloat16"])
+    fit(
+        model,
+        **DATA,
+        epochs=2,
+        overrides=["deterministic=true", "compile.tf32=false", "compile.precision=mixed_bfloat16"],
+    )
     assert settings() == before
     assert tf.timestamp() > 0  # which a deterministic process refuses
     assert capsys.readouterr() == ("", "")

@@ -34,14 +34,28 @@ class Rows(keras.utils.PyDataset):
 
 ARGUMENTS = {
     "validation_split": lambda: {"x": X, "y": Y, "validation_split": 0.25, "validation_batch_size": 3},
-    "validation_freq": lambda: {"x": X, "y": Y, "validation_data": (X, Y, Y * 1.0), "validation_freq": [2], "epochs": 3},
+    "validation_freq": lambda: {
+        "x": X,
+        "y": Y,
+        "validation_data": (X, Y, Y * 1.0),
+        "validation_freq": [2],
+        "epochs": 3,
+    },
     "class_weight": lambda: {"x": X, "y": Y, "class_weight": {0: 3.0, 2: 0.5}},
     "sample_weight": lambda: {"x": X.astype("float64"), "y": Y, "sample_weight": np.abs(X[:, 0])},
     "initial_epoch": lambda: {"x": tf.constant(X), "y": Y, "initial_epoch": 2, "epochs": 4},
     "steps_per_epoch": lambda: {"x": X, "y": Y, "batch_size": 4, "steps_per_epoch": 4, "epochs": 4},
     "dataset": lambda: {"x": batches(), "validation_data": batches(), "class_weight": {1: 2.0}},
-    "unknown_length": lambda: {"x": batches().filter(lambda *_: True), "validation_data": batches().filter(lambda *_: True)},
-    "endless": lambda: {"x": batches().repeat(), "steps_per_epoch": 4, "validation_data": batches().repeat(), "validation_steps": 6},
+    "unknown_length": lambda: {
+        "x": batches().filter(lambda *_: True),
+        "validation_data": batches().filter(lambda *_: True),
+    },
+    "endless": lambda: {
+        "x": batches().repeat(),
+        "steps_per_epoch": 4,
+        "validation_data": batches().repeat(),
+        "validation_steps": 6,
+    },
     "generator": lambda: {"x": generator(3), "steps_per_epoch": 7},
     "py_dataset": lambda: {"x": Rows(), "validation_data": Rows()},
     "py_dataset_workers": lambda: {"x": Rows(workers=2)},
@@ -51,7 +65,11 @@ ARGUMENTS = {
 @both_modes
 @pytest.mark.parametrize("arguments", ARGUMENTS.values(), ids=ARGUMENTS)
 def test_arguments(arguments, mode):
-    assert_like_keras(lambda: classifier(weighted_metrics=["sparse_categorical_crossentropy"]), lambda: {"epochs": 2} | arguments(), mode)
+    assert_like_keras(
+        lambda: classifier(weighted_metrics=["sparse_categorical_crossentropy"]),
+        lambda: {"epochs": 2} | arguments(),
+        mode,
+    )
 
 
 def test_tuning_takes_no_batch_from_a_generator():
@@ -87,7 +105,9 @@ def test_a_generator_that_runs_out_stops_training_with_a_warning():
 
 def test_a_cached_dataset_is_read_once():
     reads = []
-    counted = batches().map(lambda x, y: (x + 0 * tf.numpy_function(lambda: reads.append(1) or np.float32(0), [], "float32"), y))
+    counted = batches().map(
+        lambda x, y: (x + 0 * tf.numpy_function(lambda: reads.append(1) or np.float32(0), [], "float32"), y)
+    )
     counted = counted.map(lambda x, y: (tf.ensure_shape(x, [None, 6]), y))
     fit(classifier(), counted.cache(), epochs=3)
     assert len(reads) == 6
@@ -95,7 +115,9 @@ def test_a_cached_dataset_is_read_once():
 
 def test_autotuning_is_off_so_that_dropping_an_iterator_cannot_stall(monkeypatch):
     seen, iterate = [], type(batches()).__iter__
-    monkeypatch.setattr(tf.data.Dataset, "__iter__", lambda self: seen.append(self.options().autotune.enabled) or iterate(self))
+    monkeypatch.setattr(
+        tf.data.Dataset, "__iter__", lambda self: seen.append(self.options().autotune.enabled) or iterate(self)
+    )
     fit(classifier(), batches().prefetch(tf.data.AUTOTUNE), validation_data=batches(), epochs=2)
     assert set(seen) == {False}
 
@@ -104,15 +126,22 @@ def several_inputs_and_outputs():
     a, b = keras.Input((6,), name="a"), keras.Input((6,), name="b")
     shared, frozen = layers.Dense(4, activation="tanh"), layers.Dense(4, trainable=False)
     joined = frozen(layers.Add()([shared(a), shared(b)]))
-    outputs = {"kind": layers.Dense(3, activation="softmax", name="kind")(joined), "size": layers.Dense(1, name="size")(joined)}
+    outputs = {
+        "kind": layers.Dense(3, activation="softmax", name="kind")(joined),
+        "size": layers.Dense(1, name="size")(joined),
+    }
     model = keras.Model({"a": a, "b": b}, outputs)
     losses = {"kind": "sparse_categorical_crossentropy", "size": "mse"}
-    model.compile("adam", losses, loss_weights={"kind": 1.0, "size": 0.3}, metrics={"kind": ["accuracy"], "size": ["mae"]})
+    model.compile(
+        "adam", losses, loss_weights={"kind": 1.0, "size": 0.3}, metrics={"kind": ["accuracy"], "size": ["mae"]}
+    )
     return model, {"x": {"a": X, "b": -X}, "y": {"kind": Y, "size": X[:, :1]}, "batch_size": 11}
 
 
 def masked_sequences():
-    model = keras.Sequential([keras.Input((6,), dtype="int32"), layers.Embedding(4, 3, mask_zero=True), layers.GRU(4), layers.Dense(1)])
+    model = keras.Sequential(
+        [keras.Input((6,), dtype="int32"), layers.Embedding(4, 3, mask_zero=True), layers.GRU(4), layers.Dense(1)]
+    )
     model.compile("adam", "mse")
     return model, {"x": (np.abs(X) * 2).astype(int) % 4, "y": Y, "batch_size": 11}
 
@@ -204,7 +233,9 @@ def test_inputs_that_xla_cannot_take(case):
 @pytest.mark.parametrize("name", ["adamw", "rmsprop", "adagrad", "nadam", "lamb", "lion"])
 def test_optimizers_on_sparse_gradients(name):
     def make():
-        model = keras.Sequential([keras.Input((6,), dtype="int32"), layers.Embedding(9, 2), layers.Flatten(), layers.Dense(1)])
+        model = keras.Sequential(
+            [keras.Input((6,), dtype="int32"), layers.Embedding(9, 2), layers.Flatten(), layers.Dense(1)]
+        )
         model.compile(name, "mse")
         return model
 

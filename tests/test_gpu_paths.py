@@ -22,7 +22,9 @@ from trainer.job import Job, prepare
 
 def traced(model, plan, overrides=(), data=None):
     config, (x, y) = compose(list(overrides), "fit"), data or classes()
-    ready = prepare(config, Job(model, {"x": x, "y": y, "batch_size": 8}, None, Schedule(1)), setup.select(config.distribute))
+    ready = prepare(
+        config, Job(model, {"x": x, "y": y, "batch_size": 8}, None, Schedule(1)), setup.select(config.distribute)
+    )
     program = ready.session.program(plan, ready.feed)
     return program, program.over_arrays.trace(ready.feed.reader(1)[0], tf.constant(1, tf.int64))
 
@@ -37,12 +39,16 @@ def test_xla_reads_one_replica_s_variables_and_none_that_is_int32(reach, count):
     model = classifier(layers.BatchNormalization(), layers.Dropout(0.1))
     plan = Plan(xla_reach=reach, precision="mixed_float16")
     program, outer = traced(model, plan, [*replicas(count), f"train.accumulation_steps={count}"])
-    regions = [outer] if reach == "block" else [
-        concrete
-        for region in (*program.step._run_part, *program.step._run_finish)
-        if hasattr(region, "get_concrete_function")
-        for concrete in region._list_all_concrete_functions()
-    ]
+    regions = (
+        [outer]
+        if reach == "block"
+        else [
+            concrete
+            for region in (*program.step._run_part, *program.step._run_finish)
+            if hasattr(region, "get_concrete_function")
+            for concrete in region._list_all_concrete_functions()
+        ]
+    )
     assert len(regions) == {"block": 1, "step": 4, "update": 2}[reach]
     for region in regions:
         assert tf.int32 not in {variable.dtype for variable in region.variables}
@@ -71,7 +77,9 @@ def test_cudnn_stays_outside_xla(monkeypatch, reach, cudnn):
 
 @pytest.mark.parametrize(("capability", "policy"), [((7, 5), "mixed_float16"), ((8, 0), "mixed_bfloat16")])
 def test_mixed_precision_follows_the_compute_capability(monkeypatch, capability, policy):
-    monkeypatch.setattr(hardware, "_gpu_details", lambda: [{"compute_capability": (9, 0)}, {"compute_capability": capability}])
+    monkeypatch.setattr(
+        hardware, "_gpu_details", lambda: [{"compute_capability": (9, 0)}, {"compute_capability": capability}]
+    )
     assert hardware.fast_mixed_precision("GPU") == policy
 
 

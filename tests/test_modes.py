@@ -189,7 +189,12 @@ def test_mixed_precision_is_used_then_put_back(mode, precision):
 
     ours, exact = seeded(make), seeded(make)
     fit(exact, *classes(), batch_size=8)
-    fit(ours, *classes(), batch_size=8, overrides=[*mode, f"compile.precision={precision}", "compile.keep_float32=[kept]"])
+    fit(
+        ours,
+        *classes(),
+        batch_size=8,
+        overrides=[*mode, f"compile.precision={precision}", "compile.keep_float32=[kept]"],
+    )
     assert seen == {"low": precision.removeprefix("mixed_"), "kept": "float32", "out": "float32"}
     assert {layer.dtype_policy.name for layer in ours.layers} == {"float32"}
     assert_same_weights(ours, exact, 2e-3)

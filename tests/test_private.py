@@ -42,7 +42,11 @@ def test_nothing_else_is_private():
     for file in (file for file in SOURCES if file.name != "private.py"):
         assert not [name for name in imported(file) if name.startswith(("keras.src", "tensorflow."))], file
         attributes = [node for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Attribute)]
-        foreign = [ast.unparse(node) for node in attributes if node.attr[0] == "_" != node.attr[1] and ast.unparse(node.value) != "self"]
+        foreign = [
+            ast.unparse(node)
+            for node in attributes
+            if node.attr[0] == "_" != node.attr[1] and ast.unparse(node.value) != "self"
+        ]
         assert [name for name in foreign if not name.endswith(("._replace", "os._exit"))] == [], file
 
 

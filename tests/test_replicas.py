@@ -57,7 +57,14 @@ def test_parts_add_up_to_the_whole(count, mode, accumulation, clipping, scaled, 
     batches = tf.data.Dataset.from_tensor_slices(data).batch(6)
     arrays = {"x": data[0], "y": data[1], "sample_weight": data[2], "batch_size": 6}
     overrides = [*mode, *replicas(count), f"train.accumulation_steps={accumulation}"]
-    history = fit(ours, **({"x": batches} if streamed else arrays), validation_data=data, validation_batch_size=6, epochs=2, overrides=overrides)
+    history = fit(
+        ours,
+        **({"x": batches} if streamed else arrays),
+        validation_data=data,
+        validation_batch_size=6,
+        epochs=2,
+        overrides=overrides,
+    )
     assert_same_weights(ours, theirs)
     assert_same_history(history, expected)
 
@@ -73,7 +80,11 @@ def test_outputs_with_their_own_masks_and_an_activity_loss(mode):
         return model
 
     random = np.random.default_rng(0)
-    data = {"x": list(random.integers(5, size=(2, 14, 4))), "y": list(random.normal(size=(2, 14, 4, 1))), "batch_size": 7}
+    data = {
+        "x": list(random.integers(5, size=(2, 14, 4))),
+        "y": list(random.normal(size=(2, 14, 4, 1))),
+        "batch_size": 7,
+    }
     assert_like_keras(make, lambda: data, [*mode, *replicas(3)])
 
 

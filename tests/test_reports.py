@@ -69,7 +69,9 @@ def test_a_slow_input_is_named(cli):
 def test_a_slow_replica_is_named(capsys):
     class SlowOnLargeInputs(keras.layers.Layer):
         def call(self, x):
-            pause = tf.numpy_function(lambda top: time.sleep(top / 1000) or np.float32(0), [tf.reduce_max(x)], "float32", False)
+            pause = tf.numpy_function(
+                lambda top: time.sleep(float(top) / 1000) or np.float32(0), [tf.reduce_max(x)], "float32", False
+            )
             return x + tf.reshape(pause, [])
 
     model = keras.Sequential([keras.Input((1,)), SlowOnLargeInputs(), keras.layers.Dense(1)])
@@ -104,7 +106,10 @@ def test_a_profile_has_each_device_s_ops(cli, mode):
 
 def test_a_gpu_profile_is_read_by_device():
     space = private.XSpace()
-    kernels = {0: [("gemm", "model/dense_1/MatMul:MatMul", 6), ("add", "update/adam/Add:AddV2", 2)], 1: [("gemm", "model/head/MatMul:MatMul", 4)]}
+    kernels = {
+        0: [("gemm", "model/dense_1/MatMul:MatMul", 6), ("add", "update/adam/Add:AddV2", 2)],
+        1: [("gemm", "model/head/MatMul:MatMul", 4)],
+    }
     for index, launches in kernels.items():
         plane = space.planes.add(name=f"/device:GPU:{index}")
         plane.stat_metadata[1].id, plane.stat_metadata[1].name = 1, "tf_op"
@@ -124,7 +129,9 @@ def test_a_gpu_profile_is_read_by_device():
 def write_run(name, step_ms, compile_seconds, config, **more):
     Path(name).mkdir(parents=True)
     figures = {"step_ms": {"median": step_ms, "p95": step_ms}, "compile_seconds": compile_seconds}
-    Path(name, "summary.json").write_text(json.dumps({"format": 1, "status": "finished", "metrics": {"val_loss": 0.5}, **figures, **more}))
+    Path(name, "summary.json").write_text(
+        json.dumps({"format": 1, "status": "finished", "metrics": {"val_loss": 0.5}, **figures, **more})
+    )
     Path(name, "config.yaml").write_text(yaml.safe_dump(config))
 
 
@@ -161,7 +168,9 @@ def test_tensorboard_serves_a_sweep(process):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def get(path, **query):
-        with opener.open(f"http://127.0.0.1:{port}/data/plugin/{path}?{urllib.parse.urlencode(query)}", timeout=60) as reply:
+        with opener.open(
+            f"http://127.0.0.1:{port}/data/plugin/{path}?{urllib.parse.urlencode(query)}", timeout=60
+        ) as reply:
             return (gzip.decompress if reply.headers.get("Content-Encoding") == "gzip" else bytes)(reply.read())
 
     try:
@@ -187,7 +196,7 @@ def test_tensorboard_serves_a_sweep(process):
             [profile] = [name for name in profiled if name.startswith(run)]
             overview = json.loads(get("profile/data", run=profile, tag="overview_page", host="ALL_HOSTS"))
             assert float(overview[1]["p"]["steptime_ms_average"]) > 0
-            assert len(overview[1]["rows"]) == 10
+            assert len(overview[1]["rows"]) == 8  # xprof leaves out the first and the last
     finally:
         server.kill()
         server.wait()

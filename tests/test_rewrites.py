@@ -25,7 +25,11 @@ def check(name, build, shapes, reach, training=True, precision=None, tolerance=1
     inputs = [keras.Input(shape[1:]) for shape in shapes]
     # An output layer stays in float32, and the layer under test must not be that.
     model = keras.Model(inputs, [layers.Identity()(one) for one in keras.tree.flatten(build(*inputs))])
-    start = [np.abs(one) if "variance" in weight.name else one for weight in model.weights for one in [random.normal(0, 0.4, weight.shape)]]
+    start = [
+        np.abs(one) if "variance" in weight.name else one
+        for weight in model.weights
+        for one in [random.normal(0, 0.4, weight.shape)]
+    ]
     data = [tf.constant(random.normal(size=shape), tf.float32) for shape in shapes]
     plan = Plan(xla_reach=reach, rewrites=(name,), precision=precision)
     setting = rewrites.Setting.of(plan, "CPU")
@@ -63,7 +67,9 @@ def test_the_config_knows_every_rewrite():
 
 
 @settings(max_examples=12)
-@given(st.sampled_from([(4, 3, 2, 5), (3, 6, 2), (2, 2, 3, 2, 3), (1, 1, 1, 2)]), yes_no, yes_no, yes_no, yes_no, yes_no)
+@given(
+    st.sampled_from([(4, 3, 2, 5), (3, 6, 2), (2, 2, 3, 2, 3), (1, 1, 1, 2)]), yes_no, yes_no, yes_no, yes_no, yes_no
+)
 def test_batch_norm(shape, center, scale, trainable, training, dynamic):
     layer = layers.BatchNormalization(momentum=0.7, epsilon=0.01, center=center, scale=scale, trainable=trainable)
     check("fused_batch_norm", layer, [shape], None, training, dynamic=dynamic)
@@ -76,12 +82,20 @@ def test_layer_norm(shape, epsilon, reach, dynamic):
 
 
 @settings(max_examples=10)
-@given(st.sampled_from([(2, 3, 4), (2, 3, 50, 2)]), yes_no, st.sampled_from([None, "gelu", "silu", "softmax"]), reaches, yes_no)
+@given(
+    st.sampled_from([(2, 3, 4), (2, 3, 50, 2)]),
+    yes_no,
+    st.sampled_from([None, "gelu", "silu", "softmax"]),
+    reaches,
+    yes_no,
+)
 def test_dense(shape, use_bias, activation, reach, dynamic):
     check("flat_dense", layers.Dense(5, activation, use_bias), [shape], reach, dynamic=dynamic)
 
 
-@pytest.mark.parametrize(("equation", "output", "bias"), [("abcd,cde->abe", (3, 5), "e"), ("...d,def->...ef", (2, 3), None)])
+@pytest.mark.parametrize(
+    ("equation", "output", "bias"), [("abcd,cde->abe", (3, 5), "e"), ("...d,def->...ef", (2, 3), None)]
+)
 def test_einsum_dense(equation, output, bias):
     check("flat_dense", layers.EinsumDense(equation, output, bias_axes=bias), [(2, 3, 4, 2)], "step")
 
@@ -107,7 +121,9 @@ def masked(x):
 @settings(max_examples=18)
 @given(
     st.sampled_from([layers.LSTM, layers.GRU, layers.SimpleRNN]),
-    st.fixed_dictionaries(dict.fromkeys(["return_sequences", "go_backwards", "use_bias", "zero_output_for_mask"], yes_no)),
+    st.fixed_dictionaries(
+        dict.fromkeys(["return_sequences", "go_backwards", "use_bias", "zero_output_for_mask"], yes_no)
+    ),
     yes_no,
     yes_no,
     st.sampled_from([3, 17]),

@@ -49,7 +49,15 @@ def test_the_fastest_plan_wins_and_is_remembered_by_structure(times):
     assert chosen(classifier(layers.ReLU()), ["compile.jit_compile=true"]).plan.xla_reach == "block"
 
 
-@pytest.mark.parametrize("damage", ["{", "[]", '{"xla_reach": "warp", "rewrites": [], "precision": null}', '{"xla_reach": null, "rewrites": [], "precision": "mixed_bfloat16"}'])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "{",
+        "[]",
+        '{"xla_reach": "warp", "rewrites": [], "precision": null}',
+        '{"xla_reach": null, "rewrites": [], "precision": "mixed_bfloat16"}',
+    ],
+)
 def test_a_damaged_cache_is_only_a_miss(times, damage):
     pins = ["compile.jit_compile=false", "compile.cache_dir=cache"]
     chosen(classifier(layers.Dropout(0.1)), pins)
@@ -79,7 +87,9 @@ def test_tuning_leaves_no_trace(times):
         model = seeded(lambda: classifier(layers.BatchNormalization(), layers.Dropout(0.3)))
         stop = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: setattr(model, "stop_training", True))
         data = tf.data.Dataset.from_tensor_slices(classes()).batch(8)
-        return model, fit(model, data, epochs=LONG, callbacks=[stop], overrides=[*overrides, *replicas(2), "compile.rewrites=false"])
+        return model, fit(
+            model, data, epochs=LONG, callbacks=[stop], overrides=[*overrides, *replicas(2), "compile.rewrites=false"]
+        )
 
     times[None] = 1.0
     (tuned, history), (pinned, expected) = train(["run_dir=run"]), train(GRAPH)
@@ -107,7 +117,9 @@ def test_random_layers_do_not_count_against_xla(times):
         def call(self, x):
             return x + keras.random.normal(keras.ops.shape(x), seed=self.seeds)
 
-    choice = chosen(classifier(Sampling(), layers.Dropout(0.5), layers.GaussianDropout(0.5)), ["compile.jit_compile=true"])
+    choice = chosen(
+        classifier(Sampling(), layers.Dropout(0.5), layers.GaussianDropout(0.5)), ["compile.jit_compile=true"]
+    )
     assert [trial.deviation for trial in choice.trials if trial.verdict == "chosen"] == [pytest.approx(0, abs=1e-4)]
 
 
@@ -120,7 +132,8 @@ def test_a_plan_that_cannot_compile_is_dropped_with_its_reason(times):
 
 
 @pytest.mark.parametrize(
-    ("features", "asked", "lowered"), [(["avx512_bf16"], "auto", True), (["avx2"], "auto", False), (["avx512_bf16"], "null", False)]
+    ("features", "asked", "lowered"),
+    [(["avx512_bf16"], "auto", True), (["avx2"], "auto", False), (["avx512_bf16"], "null", False)],
 )
 def test_precision_is_lowered_only_when_asked_and_fast(times, monkeypatch, features, asked, lowered):
     monkeypatch.setattr(hardware, "cpu_features", lambda: features)
@@ -139,10 +152,19 @@ def test_xla_is_not_tried_on_shapes_that_keep_changing():
 def test_tune_prints_every_candidate_and_overrides_that_pin_the_winner(cli):
     out = cli("tune", "model.widths=[8]", "train.batch_size=479", "compile.threads=null", "run_dir=tuned").out
     report = json.loads(Path("tuned/tune.json").read_text())
-    assert all(word in out for word in ("compile s", "speed-up", "deviation", "break-even", "XLA block", "compile.threads="))
-    assert all(trial["deviation"] < 0.5 for trial in report["trials"] if trial["step_ms"] and trial["deviation"] is not None)
+    assert all(
+        word in out for word in ("compile s", "speed-up", "deviation", "break-even", "XLA block", "compile.threads=")
+    )
+    assert all(
+        trial["deviation"] < 0.5 for trial in report["trials"] if trial["step_ms"] and trial["deviation"] is not None
+    )
     assert not list(Path("tuned").glob("*.keras"))
     [winner] = [trial for trial in report["trials"] if trial["verdict"] == "chosen"]
-    cli("model.widths=[8]", *(pin for pin in report["overrides"] if "threads" not in pin and "flags" not in pin), "train.steps=1", "run_dir=run")
+    cli(
+        "model.widths=[8]",
+        *(pin for pin in report["overrides"] if "threads" not in pin and "flags" not in pin),
+        "train.steps=1",
+        "run_dir=run",
+    )
     assert summary("run")["effective"]["xla_reach"] == winner["plan"]["xla_reach"]
     assert "(remembered)" in cli("model.widths=[8]", "train.batch_size=479").out

@@ -16,7 +16,9 @@ class Unregistered(layers.Layer):
 
 
 def own_layer(input_shape, outputs, activation="softmax"):
-    return keras.Sequential([keras.Input(input_shape), layers.Flatten(), layers.Dense(8), Unregistered(), layers.Dense(outputs, activation)])
+    return keras.Sequential(
+        [keras.Input(input_shape), layers.Flatten(), layers.Dense(8), Unregistered(), layers.Dense(outputs, activation)]
+    )
 
 
 def fixed(width=64, outputs=10):
@@ -105,7 +107,9 @@ class Greedy(layers.Layer):
 
 def with_layer(input_shape, outputs, kind):
     middle = globals()[kind](name=kind.lower())
-    return keras.Sequential([keras.Input(input_shape), layers.Dense(12, "relu", name="first"), middle, layers.Dense(outputs)])
+    return keras.Sequential(
+        [keras.Input(input_shape), layers.Dense(12, "relu", name="first"), middle, layers.Dense(outputs)]
+    )
 
 
 class AtEpoch(keras.callbacks.Callback):

@@ -36,6 +36,7 @@ class Run:
         self.voice = Voice(verbose if devices.is_chief else 0)
         self.signals = Signals()
         self.loop: Loop | None = None
+        self.checkpointer: resuming.Checkpointer | None = None
         self.facts: dict[str, Any] = {"resumed_from_step": 0}
         self._began = time.monotonic()
 
@@ -93,6 +94,7 @@ class Run:
             if config.checkpoint.enabled:
                 checkpointer = resuming.Checkpointer(config.checkpoint, self.own_folder, callbacks, constants)
                 self.signals.save = checkpointer.save
+                self.checkpointer = checkpointer
                 observers.append(checkpointer)
             observers.append(self.signals)
         for line in announcements.header(config, loop, choice, callbacks, folder, checkpoint):
@@ -147,7 +149,12 @@ class Run:
         folder = self.own_folder
         if folder and self.loop:
             seconds = time.monotonic() - self._began
-            more = self.facts | {"wall_seconds": seconds} | ({"error": error} if error else {})
+            saving = self.checkpointer.seconds if self.checkpointer else 0.0
+            more = (
+                self.facts
+                | {"wall_seconds": seconds, "checkpoint_seconds": saving}
+                | ({"error": error} if error else {})
+            )
             folder.write_summary(summary.summarise(self.config, self.loop, status, **more))
         elif folder and error and not folder.has_results():
             folder.mark(status, error)

@@ -3,23 +3,43 @@
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import hydra
-from omegaconf import DictConfig
+from hydra.plugins.config_source import ConfigSource
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config import loading
 from trainer.config.schema import Config
 from trainer.errors import BadInput
 from trainer.patching import patched
 
+# Private to Hydra. It is not in private.py, which loads TensorFlow.
+_HEADER_READER = "_get_header_dict"
+_read_header = getattr(ConfigSource, _HEADER_READER)
+
 
 def run(task: Callable[[DictConfig], Any], arguments: list[str]) -> None:
     loading.register()
+    setattr(ConfigSource, _HEADER_READER, staticmethod(_header_after_any_mark))
     # Hydra reads `sys.argv`, and prints errors its own way unless told otherwise.
     os.environ["HYDRA_FULL_ERROR"] = "1"
     with patched(sys, argv=["trainer", *_flags_first(arguments)]), loading.explained():
         hydra.main(str(loading.CONF), "config", version_base="1.3")(task)()
+
+
+def resolved(composed: DictConfig) -> DictConfig:
+    """While Hydra's own values can still be read. An interpolation that fails is left for `typed` to explain."""
+    with suppress(OmegaConfBaseException):
+        OmegaConf.resolve(composed)
+    return composed
+
+
+def _header_after_any_mark(text: str) -> Any:
+    """Hydra overlooks `# @package` behind the byte-order mark that Windows editors write."""
+    return _read_header(text.removeprefix("\ufeff"))
 
 
 def _flags_first(arguments: list[str]) -> list[str]:
@@ -29,8 +49,8 @@ def _flags_first(arguments: list[str]) -> list[str]:
 
 def config_of(arguments: list[str]) -> Config | None:
     """The config of a command that runs once, or None if Hydra has answered a flag such as `--help` itself."""
-    found: list[Config] = []
-    run(lambda composed: found.append(loading.typed(composed)), arguments)
+    found: list[DictConfig] = []
+    run(lambda composed: found.append(resolved(composed)), arguments)
     if len(found) > 1:
         raise BadInput("Only training sweeps. Drop -m, and run this command once for each choice.")
-    return found[0] if found else None
+    return loading.typed(found[0]) if found else None

@@ -71,7 +71,9 @@ def tune(arguments: list[str]) -> None:
         from trainer.reports import announcements
         from trainer.tuning import cache, survey
 
-        print(f"Racing plans for a run of {space.steps:,} steps on {', '.join(space.session.devices.labels)}.", flush=True)
+        print(
+            f"Racing plans for a run of {space.steps:,} steps on {', '.join(space.session.devices.labels)}.", flush=True
+        )
         trials, winner = survey.race_all(space)
         cache.write(config, cache.key(config, space), winner.plan.measured())
         settings = survey.process_settings_to_try(space, winner.plan)

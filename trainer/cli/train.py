@@ -16,19 +16,19 @@ from trainer.storage.run_folder import RunFolder, new_path
 
 
 def train(arguments: list[str]) -> int:
-    single: list[Config] = []
+    single: list[DictConfig] = []
     sweep.Sweep.folder, sweep.Sweep.failures = None, 0
 
     def task(composed: DictConfig) -> float | None:
         if HydraConfig.get().mode == RunMode.MULTIRUN:
             return sweep.run_job(composed, launch)
         # It runs once Hydra is done, so that the user's errors come with no frames of Hydra's.
-        single.append(loading.typed(composed))
+        single.append(hydra_app.resolved(composed))
         return None
 
     hydra_app.run(task, arguments)
     if single:
-        return launch(single[0])
+        return launch(loading.typed(single[0]))
     return sweep.finish(sweep.Sweep.folder) if sweep.Sweep.folder else 0
 
 

@@ -14,7 +14,7 @@ import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
-from hydra.errors import HydraException, MissingConfigException
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -115,6 +115,8 @@ def _describe(error: Exception) -> str:
         return f"{key} is not a key of this config. {'Write +experiment=...' if key == 'experiment' else remedy}"
     if key:
         return f"{key}: {str(cause).splitlines()[0]}."
+    if isinstance(error, OverrideParseException):
+        return f"The override {error.override} cannot be read. Quote a value that has signs in it: key='\"a,b\"'."
     if isinstance(error, yaml.YAMLError):
         return f"A config file is not valid YAML: {' '.join(text.split())}"
     return " ".join(text.split("Config search path")[0].split("\nSee http")[0].split())

@@ -70,7 +70,9 @@ def read_idx(path: Path) -> np.ndarray:
     return array.astype(dtype.newbyteorder("="), copy=False)
 
 
-def npz(path: str, validation_fraction: float, task: str | None, seed: int | None, trained_on: Description | None = None) -> Examples:
+def npz(
+    path: str, validation_fraction: float, task: str | None, seed: int | None, trained_on: Description | None = None
+) -> Examples:
     arrays = read_npz(paths.existing(path))
 
     def pair(*suffixes: str) -> tuple[np.ndarray, np.ndarray] | None:
@@ -93,7 +95,14 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
         ) from None
 
 
-def from_arrays(train: Any, test: Any, fraction: float, seed: int | None, task: str | None = None, trained_on: Description | None = None) -> Examples:
+def from_arrays(
+    train: Any,
+    test: Any,
+    fraction: float,
+    seed: int | None,
+    task: str | None = None,
+    trained_on: Description | None = None,
+) -> Examples:
     parts = {name: _checked(part, name) for name, part in (("training", train), ("test", test)) if part is not None}
     if "test" in parts and parts["test"][0].shape[1:] != parts["training"][0].shape[1:]:
         shapes = [part[0].shape[1:] for part in parts.values()]
@@ -140,7 +149,9 @@ def _checked(part: Any, name: str) -> tuple[np.ndarray, ...]:
     return (x, *rest)
 
 
-def _describe_labels(parts: list[np.ndarray], task: str | None, trained_on: Description | None) -> tuple[Description, list[np.ndarray]]:
+def _describe_labels(
+    parts: list[np.ndarray], task: str | None, trained_on: Description | None
+) -> tuple[Description, list[np.ndarray]]:
     task = trained_on.task.replace("next_token", "classification") if trained_on else task
     parts = [y[:, 0] if y.shape[1:] == (1,) else y for y in parts]
     every = np.concatenate(parts)

@@ -16,7 +16,13 @@ PARALLEL = tf.data.AUTOTUNE
 
 
 def image_folder(
-    path: str, size: Any, channels: int, augment: bool, validation_fraction: float, seed: int | None, trained_on: Description | None = None
+    path: str,
+    size: Any,
+    channels: int,
+    augment: bool,
+    validation_fraction: float,
+    seed: int | None,
+    trained_on: Description | None = None,
 ) -> Examples:
     folder = paths.existing(path, folder=True)
     if channels not in (1, 3):

@@ -1,7 +1,10 @@
 """Reading a CSV or Parquet file into columns of numbers or of text."""
 
+import csv
 import glob
+import io
 import re
+import statistics
 import tempfile
 import unicodedata
 from dataclasses import dataclass
@@ -79,6 +82,8 @@ class TableFile:
         top = self._db.execute("FROM raw LIMIT 20").fetchall()
         if not top:
             raise BadInput(f"{self.path} is empty. Name a file with data in it.")
+        if len(top[0]) == 1:
+            self._refuse_uneven_rows(text)
         # A title that a spreadsheet padded with separators fills one cell of its row.
         filled = [sum(bool(cell and cell.strip()) for cell in row) for row in top]
         header = next((number for number, count in enumerate(filled) if count > 1), 0)
@@ -90,6 +95,17 @@ class TableFile:
         ):
             raise BadInput(f"{self.path} repeats its header in data row {again}. Remove that row.")
         return list(named.values())
+
+    def _refuse_uneven_rows(self, text: str) -> None:
+        """Finding no separator that fits every row, the sniffer takes each line for one cell."""
+        separator = max(",;\t|", key=text.count)
+        reader = csv.reader(io.StringIO(text), delimiter=separator)
+        widths = {reader.line_num: len(row) for row in reader if any(row)}
+        usual = statistics.mode(widths.values())
+        if odd := [line for line, width in widths.items() if width != usual > 1]:
+            raise BadInput(
+                f"{self.path}: line {odd[-1]} has {widths[odd[-1]]} fields, where most have {usual}. Fix or remove it."
+            )
 
     def _store(self, source: str, positions: list[int]) -> None:
         """Columns go by number from here on, so that no name from the file becomes part of a query."""

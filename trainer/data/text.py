@@ -25,7 +25,9 @@ def _tokens(points: np.ndarray, alphabet: np.ndarray) -> np.ndarray:
     return table[points]
 
 
-def text_file(path: str, length: int, encoding: str, validation_fraction: float, trained_on: Description | None = None) -> Examples:
+def text_file(
+    path: str, length: int, encoding: str, validation_fraction: float, trained_on: Description | None = None
+) -> Examples:
     points = _code_points(paths.read_text(paths.existing(path), encoding))
     if not points.all():
         raise BadInput(f"{path} has NUL characters, so it is not {encoding} text. Set data.encoding, such as utf-16.")

@@ -37,7 +37,9 @@ def feed_for(devices: Devices, x: Any, seed: int | None, **arguments: Any) -> Fe
     # A generator gives its batches once, but Keras's adapter would serve the first two again on every pass.
     empty = dataset.take(0)
     passes = iter([dataset]) if inspect.isgenerator(x) else itertools.repeat(dataset)
-    feed = StreamFeed(lambda _: next(passes, empty), adapter.num_batches, devices, hooks, replay=isinstance(x, tf.data.Dataset))
+    feed = StreamFeed(
+        lambda _: next(passes, empty), adapter.num_batches, devices, hooks, replay=isinstance(x, tf.data.Dataset)
+    )
     feed.endless = bool(dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
     return feed
 

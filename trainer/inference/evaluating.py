@@ -24,7 +24,9 @@ def evaluate(trained: Trained, other_data: bool) -> dict[str, Any]:
     part = examples.train if examples.validation is None else examples.validation
     data = loading.fit_arguments(part, config.train.batch_size or 64, shuffle=False)
     description = trained.description or examples.description
-    y_pred = assembly.check_fit(model, examples.description, loading.some_inputs(data)) if examples.description else None
+    y_pred = (
+        assembly.check_fit(model, examples.description, loading.some_inputs(data)) if examples.description else None
+    )
     if config.model:
         compile_model(model, replace(config, schedule={}), description, y_pred, None)
     with process_settings(config):

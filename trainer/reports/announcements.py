@@ -84,7 +84,11 @@ def divergence(loop: Loop) -> str:
     return (
         f"{cause}: the loss or its gradients were not finite at step {loop.progress.step}.{kept} "
         "Lower the learning rate, set global_clipnorm on the optimizer, or look for NaN in the data."
-        + (" Under XLA, a label or token id out of range also ends so, as does a loop longer than compile.loop_limit." if loop.plan.model_in_xla else "")
+        + (
+            " Under XLA, a label or token id out of range also ends so, as does a loop longer than compile.loop_limit."
+            if loop.plan.model_in_xla
+            else ""
+        )
     )
 
 

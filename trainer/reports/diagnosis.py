@@ -28,7 +28,11 @@ def checks() -> Iterator[tuple[str, Callable[[], str], str]]:
     for device in ["CPU:0", *gpus]:
         yield f"XLA step on {device}", functools.partial(_xla_step, device), XLA_REMEDY
     group = gpus if len(gpus) > 1 else ["CPU:0", "CPU:1"]
-    yield "all-reduce", functools.partial(_all_reduce, group), "Try distribute.all_reduce=one_device; see NCCL_DEBUG=INFO."
+    yield (
+        "all-reduce",
+        functools.partial(_all_reduce, group),
+        "Try distribute.all_reduce=one_device; see NCCL_DEBUG=INFO.",
+    )
     remedy = "Install xprof beside tensorboard. On a GPU, let your user read its performance counters, for CUPTI."
     yield "profiler", functools.partial(_profiler, gpus or ["CPU:0"]), remedy
 

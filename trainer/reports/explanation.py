@@ -33,7 +33,9 @@ def _xla(xla: dict[str, Any]) -> list[str]:
 
 def sections(report: dict[str, Any]) -> Iterator[Section]:
     parts = ", ".join(f"{count:,} {name}" for name, count in report["parts"].items())
-    flow = [f"AutoGraph converted {_some(report['autograph'])}."] if report["autograph"] else ["AutoGraph is not needed."]
+    flow = (
+        [f"AutoGraph converted {_some(report['autograph'])}."] if report["autograph"] else ["AutoGraph is not needed."]
+    )
     flow += [f"Control flow in the graph: {_some(report['control_flow'])}."] if report["control_flow"] else []
     yield "Traced graph", [f"{sum(report['parts'].values()):,} nodes: {parts}.", *flow], [], []
     rows = [

@@ -15,7 +15,13 @@ from trainer.reports import text
 TOP = 8
 # Their time is that of the ops inside them.
 CONTAINERS = re.compile(r"while|conditional|call|(Stateless)?(While|If)|(Stateful)?PartitionedCall|_?Xla(Launch|Run)")
-PARTS = {"update": "(update)", "all_reduce": "(all-reduce)", "input": "(input)", "metrics": "(metrics)", "compile_loss": "(loss)"}
+PARTS = {
+    "update": "(update)",
+    "all_reduce": "(all-reduce)",
+    "input": "(input)",
+    "metrics": "(metrics)",
+    "compile_loss": "(loss)",
+}
 COLUMNS = ("op", "ms a step", "layer", "ms a step")
 
 Instructions = dict[tuple[str, str], tuple[str, str]]  # (module, instruction) -> (node name, op)

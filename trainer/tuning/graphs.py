@@ -83,7 +83,9 @@ def grappler(graph: tf.Graph, device: str, switches: dict[str, bool], layers: se
         touched = Counter(filter(None, (layer_of(node.name, layers) for node in gone)))
         removed, added = ((a - b).most_common() for a, b in ((ops_before, ops_after), (ops_after, ops_before)))
         nodes = len(after.node)
-        results.append(PassResult(name, nodes, dict(removed), dict(added), [layer for layer, _ in touched.most_common()]))
+        results.append(
+            PassResult(name, nodes, dict(removed), dict(added), [layer for layer, _ in touched.most_common()])
+        )
         meta.graph_def.CopyFrom(after)
     return results
 

@@ -20,7 +20,9 @@ def analyse(compiler_ir: Any) -> dict[str, Any]:
     return {
         "fusions": len(fusions),
         "fused_instructions": sum(sizes),
-        "largest_fusions": dict(Counter({one.name: size for one, size in zip(fusions, sizes, strict=True)}).most_common(3)),
+        "largest_fusions": dict(
+            Counter({one.name: size for one, size in zip(fusions, sizes, strict=True)}).most_common(3)
+        ),
         "flops": _flops(computations, module.entry_computation_id),
         "argument_bytes": sum(one.size for one in allocations if one.is_entry_computation_parameter),
         "working_bytes": sum(one.size for one in allocations if not one.is_entry_computation_parameter),
@@ -35,11 +37,15 @@ def _flops(computations: dict[int, Any], number: int) -> int:
         outputs = math.prod(one.shape.dimensions)
         if one.opcode == "dot":
             left = instructions[one.operand_ids[0]].shape.dimensions
-            total += 2 * outputs * math.prod(left[axis] for axis in one.dot_dimension_numbers.lhs_contracting_dimensions)
+            total += (
+                2 * outputs * math.prod(left[axis] for axis in one.dot_dimension_numbers.lhs_contracting_dimensions)
+            )
         elif one.opcode == "convolution":
             kernel = instructions[one.operand_ids[1]].shape.dimensions
             filters = kernel[one.convolution_dimension_numbers.kernel_output_feature_dimension]
             total += 2 * outputs * math.prod(kernel) // filters
         trips = re.search(rb'"known_trip_count":\{"n":"(\d+)"', one.backend_config)
-        total += sum(_flops(computations, called) for called in one.called_computation_ids) * int(trips[1] if trips else 1)
+        total += sum(_flops(computations, called) for called in one.called_computation_ids) * int(
+            trips[1] if trips else 1
+        )
     return total

@@ -1,0 +1,251 @@
+"""Times everything around the step: whole runs, logging, data sources, resuming, and using a model.
+
+Each check runs in a process and a folder of its own. Name some checks, or none for all.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+from models import WORKLOADS
+
+HERE = Path(__file__).resolve().parent
+MLP = WORKLOADS["mlp"]
+CHECKS = {}
+
+
+def check(function):
+    CHECKS[function.__name__] = function
+    return function
+
+
+def timed(function, *arguments, **named) -> float:
+    start = time.perf_counter()
+    function(*arguments, **named)
+    return time.perf_counter() - start
+
+
+def python(*arguments) -> tuple[float, float]:
+    """Seconds and peak megabytes of a fresh process."""
+    start = time.perf_counter()
+    child = subprocess.Popen(
+        [sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        raise SystemExit(f"failed: {arguments}")
+    return time.perf_counter() - start, usage.ru_maxrss / 1024
+
+
+def command(*overrides) -> tuple[float, float]:
+    return python("-m", "trainer", *overrides)
+
+
+def mlp_model(input_shape):
+    return MLP.compiled()
+
+
+def mlp_data():
+    return MLP.data(), None
+
+
+def whole_run(name: str, epochs: int, ours: bool) -> None:
+    import trainer
+
+    workload = WORKLOADS[name]
+    model, data = workload.compiled(), workload.data()
+    train = trainer.fit if ours else type(model).fit
+    seconds = timed(train, model, *data, batch_size=workload.batch_size, epochs=epochs, verbose=0)
+    Path("seconds").write_text(str(seconds))
+    os._exit(0)
+
+
+def _end_to_end(lengths: dict[str, int]) -> None:
+    for name, epochs in lengths.items():
+        seconds = []
+        for ours in (False, True):
+            python("-c", f"import costs; costs.whole_run({name!r}, {epochs}, {ours})")
+            seconds.append(float(Path("seconds").read_text()))
+        print(f"{name}, {epochs} epochs: Model.fit {seconds[0]:.1f} s, trainer.fit {seconds[1]:.1f} s", flush=True)
+
+
+@check
+def short_runs():
+    """About 10 s of `Model.fit`, with tuning and a cold cache."""
+    _end_to_end({"mlp": 8, "convnet": 8, "resnet20": 5, "transformer": 5, "lstm": 9})
+
+
+@check
+def long_run():
+    """About 5 minutes of `Model.fit`."""
+    _end_to_end({"transformer": 240})
+
+
+@check
+def overheads():
+    """Whole epochs of the mlp, in turns, by the fastest of each."""
+    import keras
+    import tensorflow as tf
+
+    import trainer
+
+    x, y = MLP.data()
+    pipeline = tf.data.Dataset.from_tensor_slices((x, y)).shuffle(1000).batch(64).prefetch(tf.data.AUTOTUNE)
+    block = ["compile=xla", "compile.xla_reach=block"]
+    models = {}
+
+    def epoch_ms(name, train, data, extras=(), **arguments):
+        marks = []
+        clock = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: marks.append(time.perf_counter()))
+        model = models.setdefault(name, MLP.compiled())
+        train(model, *data, epochs=5, callbacks=[clock, *extras], **{"verbose": 0} | arguments)
+        return np.diff(marks)[1:].min() * 1e3
+
+    def everything():
+        extras = [keras.callbacks.ModelCheckpoint("m.keras"), keras.callbacks.TensorBoard("board")]
+        return {"batch_size": 64, "validation_data": (x[:6400], y[:6400]), "extras": extras, "verbose": 1}
+
+    ways = {
+        "trainer.fit": lambda _: (trainer.fit, (x, y), {"batch_size": 64, "overrides": block}),
+        "trainer.fit with a run folder": lambda turn: (
+            trainer.fit, (x, y), {"batch_size": 64, "verbose": 1, "overrides": [*block, f"run_dir=run{turn}"]}
+        ),
+        "Model.fit on tf.data": lambda _: (keras.Model.fit, (pipeline,), {"shuffle": False}),
+        "trainer.fit on tf.data": lambda _: (trainer.fit, (pipeline,), {}),
+        "Model.fit with validation and callbacks": lambda _: (keras.Model.fit, (x, y), everything()),
+        "trainer.fit with validation and callbacks": lambda _: (trainer.fit, (x, y), everything()),
+    }  # fmt: skip
+    best = dict.fromkeys(ways, np.inf)
+    with open(os.devnull, "w") as nowhere:
+        shown, sys.stdout = sys.stdout, nowhere
+        for turn in range(6):
+            for name, way in list(ways.items())[: 6 if turn < 2 else 2]:
+                train, data, arguments = way(turn)
+                best[name] = min(best[name], epoch_ms(name, train, data, **arguments))
+        sys.stdout = shown
+    for name, ms in best.items():
+        print(f"{name}: {ms:.0f} ms an epoch, {ms / MLP.steps:.3f} a step")
+    own = ["model=custom", "model._target_=costs.mlp_model", "data=custom", "data._target_=costs.mlp_data"]
+    command(*own, *block, "run_dir=cli")
+    print(f"the command line: {json.loads(Path('cli/summary.json').read_text())['step_ms']['median']:.3f} ms a step")
+
+
+@check
+def endurance():
+    """200,000 steps with default logging and checkpoints, and resuming early and late."""
+    import keras
+
+    import trainer
+
+    marks, model, data = [], MLP.compiled(), MLP.data()
+    note = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: marks.append((time.perf_counter(), psutil.Process().memory_info().rss / 2**20))
+    )
+
+    def train(run, steps, model, **more):
+        overrides = ["compile=xla", "compile.xla_reach=block", f"train.steps={steps}", f"run_dir={run}"]
+        return timed(trainer.fit, model, *data, batch_size=64, verbose=0, overrides=overrides, **more)
+
+    seconds = train("late", 200_000, model, callbacks=[note])
+    times, memory = np.diff([mark[0] for mark in marks]) / MLP.steps * 1e3, [mark[1] for mark in marks]
+    print(f"memory: {memory[20]:.0f} MB after 20,000 steps, {memory[-1]:.0f} MB after 200,000")
+    print(f"step: {np.median(times[10:40]):.3f} ms early, {np.median(times[-31:-1]):.3f} ms late")
+    saving = json.loads(Path("late/summary.json").read_text())["checkpoint_seconds"]
+    print(f"checkpoints: {saving:.3f} s of {seconds:.0f} s")
+    train("early", 500, MLP.compiled())
+    early, late = train("early", 510, MLP.compiled()), train("late", 200_010, MLP.compiled(), callbacks=[note])
+    print(f"resuming for 10 steps: {early:.2f} s at step 500, {late:.2f} s at step 200,000")
+
+
+@check
+def sources():
+    """From the start of the process to the end of a run of one step."""
+    import duckdb
+    import tensorflow as tf
+
+    once = ["train.steps=1", "data.validation_fraction=0"]
+    print("digits: {:.1f} s, {:.0f} MB".format(*command(*once)))
+    for rows in (100_000, 1_000_000):
+        numbers = ", ".join(f"round(random() * 100, 3) AS n{index}" for index in range(12))
+        labels = "'c' || (range % 9) AS colour, 'k' || (range % 30) AS kind, 'y' || (range % 3) AS label"
+        duckdb.sql(f"COPY (SELECT {numbers}, {labels} FROM range({rows})) TO 'table.csv'")
+        print(
+            f"CSV, {rows:,} rows of 15 columns: {{:.1f}} s, {{:.0f}} MB".format(
+                *command(*once, "data=csv", "data.path=table.csv", "data.target=label")
+            )
+        )
+    picture = tf.io.encode_jpeg(np.random.default_rng(0).integers(256, size=(128, 128, 3), dtype="uint8")).numpy()
+    for count in (1000, 10_000):
+        for number in range(count):
+            Path(f"images/{number % 4}").mkdir(parents=True, exist_ok=True)
+            Path(f"images/{number % 4}/{number}.jpg").write_bytes(picture)
+        print(
+            f"{count:,} images, one epoch: {{:.1f}} s, {{:.0f}} MB".format(
+                *command("train.epochs=1", "data=images", "data.path=images", "model.widths=[8]")
+            )
+        )
+    for megabytes in (300, 3000):
+        rows = megabytes * 2**20 // 4000
+        np.savez("big.npz", x=np.ones((rows, 1000), "float32"), y=np.arange(rows) % 2)
+        print(
+            f"npz, {megabytes} MB: {{:.1f}} s, {{:.0f}} MB".format(
+                *command("train.steps=1", "data=npz", "data.path=big.npz")
+            ),
+            flush=True,
+        )
+
+
+@check
+def using():
+    """Whole processes, beside the plain Keras script that does the same."""
+    opening = "import keras, numpy as np; model = keras.saving.load_model('run/model.keras'); d = np.load('rows.npz'); "
+    x, y = MLP.data()
+    np.savez("few.npz", x=x[:640], y=y[:640])
+    command("data=npz", "data.path=few.npz", "train.epochs=1", "run_dir=run")
+    for times in (1, 10):
+        np.savez("rows.npz", x=np.tile(x[:30_000], (times, 1)), y=np.tile(y[:30_000], times))
+        scripts = {
+            "evaluate": (["data.path=rows.npz"], "model.evaluate(d['x'], d['y'], batch_size=64)"),
+            "predict": (["rows.npz"], "np.savetxt('p.csv', model.predict(d['x'], batch_size=64).argmax(1), '%d')"),
+            "export": ([], "model.export('plain')"),
+        }
+        for name, (arguments, script) in list(scripts.items())[: 3 if times == 1 else 2]:
+            ours, theirs = command(name, "run", *arguments)[0], python("-c", opening + script)[0]
+            print(f"{name}, {30_000 * times:,} rows: {ours:.1f} s, plain Keras {theirs:.1f} s", flush=True)
+    for number in range(200):
+        Path(f"many/{number}").mkdir(parents=True)
+        for name in ("summary.json", "config.yaml"):
+            Path(f"many/{number}/{name}").write_text(
+                re.sub(r"seed: 0", f"seed: {number}", Path("run", name).read_text())
+            )
+    print(f"compare, 200 runs: {command('compare', 'many')[0]:.2f} s")
+    print(f"--help: {command('--help')[0]:.2f} s")
+
+
+def main() -> None:
+    if os.environ.get("COSTS_CHECK"):
+        CHECKS[os.environ.pop("COSTS_CHECK")]()
+        sys.stdout.flush()
+        # Keras's own iterators can sleep for a minute at exit.
+        os._exit(0)
+    for name in sys.argv[1:] or CHECKS:
+        print(f"\n{name}: {CHECKS[name].__doc__}", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            settings = {
+                "COSTS_CHECK": name,
+                "PYTHONPATH": str(HERE),
+                "XDG_CACHE_HOME": folder,
+                "TF_CPP_MIN_LOG_LEVEL": "3",
+            }
+            subprocess.run([sys.executable, HERE / "costs.py"], cwd=folder, env=os.environ | settings, check=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,147 @@
+"""Times `trainer.fit` beside `Model.fit`. Each contender has a process; they take turns; the best epoch counts."""
+
+import argparse
+import contextlib
+import json
+import multiprocessing
+import os
+import resource
+import sys
+import time
+from pathlib import Path
+from statistics import fmean, geometric_mean
+
+from models import WORKLOADS
+
+PLANNED_EPOCHS = 1000  # what the tuner budgets for; the run is stopped after a few
+SLOW_SECONDS = 8  # a peer whose epoch takes longer gets no more turns
+FLAGS = {
+    "fit": {},
+    "fit-steps": {"steps_per_execution": 32},
+    "fit-xla": {"steps_per_execution": 32, "jit_compile": True},
+}
+
+
+def contend(pipe, name: str, contender: str, mixed: bool, options: argparse.Namespace) -> None:
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    if not options.verbose:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    import keras
+    import tensorflow as tf
+
+    import trainer
+
+    workload, scope = WORKLOADS[name], contextlib.nullcontext()
+    if options.replicas > 1:
+        halves = [tf.config.LogicalDeviceConfiguration()] * options.replicas
+        tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], halves)
+        scope = tf.distribute.MirroredStrategy([f"CPU:{index}" for index in range(options.replicas)]).scope()
+    if mixed and contender != "trainer":
+        keras.config.set_dtype_policy("mixed_bfloat16")
+    flags = dict(FLAGS.get(contender, {}))
+    if "steps_per_execution" in flags:
+        flags["steps_per_execution"] = min(flags["steps_per_execution"], workload.steps)
+    with scope:
+        model = workload.compiled(**flags)
+
+    class Turns(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            self.began = time.perf_counter()
+
+        def on_epoch_end(self, epoch, logs=None):
+            seconds = time.perf_counter() - self.began
+            pipe.send((seconds, float(logs["loss"]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024))
+            if contender == "trainer":
+                pipe.recv()
+
+    data, arguments = workload.data(), {"batch_size": workload.batch_size, "verbose": 0, "callbacks": [Turns()]}
+    if contender == "trainer":
+        overrides = [*["compile.precision=auto"] * mixed, *options.override]
+        trainer.fit(model, *data, epochs=options.planned_epochs, **arguments, overrides=overrides)
+    # A call per epoch, since an iterator that Keras keeps over a pause can stall the next epoch.
+    while True:
+        model.fit(*data, **arguments)
+        pipe.recv()
+
+
+def race(name: str, options: argparse.Namespace) -> dict[str, dict]:
+    context, entrants = multiprocessing.get_context("spawn"), {}
+    for contender in options.contenders:
+        for mixed in (False, True)[: 1 if options.float32_only else 2]:
+            ours, theirs = context.Pipe()
+            process = context.Process(target=contend, args=(theirs, name, contender, mixed, options), daemon=True)
+            process.start()
+            theirs.close()
+            try:
+                entrants[f"{contender}/{'mixed' if mixed else 'float32'}"] = (process, ours, [ours.recv()])
+            except EOFError:
+                print(f"{name}: {contender} failed; --verbose shows why", file=sys.stderr)
+    for _ in range(options.rounds):
+        for _, pipe, epochs in entrants.values():
+            if len(epochs) == 1 or epochs[-1][0] < SLOW_SECONDS:
+                pipe.send(None)
+                epochs.append(pipe.recv())
+    results = {}
+    for key, (process, _, epochs) in entrants.items():
+        process.kill()
+        seconds, losses, memory = zip(*epochs, strict=True)
+        step_ms = min(seconds[1:]) / WORKLOADS[name].steps * 1e3
+        results[key] = {"step_ms": step_ms, "mean_loss": fmean(losses), "peak_mb": max(memory)}
+        print(f"{name:18} {key:18} {step_ms:9.3f} ms  loss {fmean(losses):.3f}  {max(memory):6.0f} MB", flush=True)
+    return results
+
+
+def speedups(results: dict[str, dict], precision: str) -> tuple[float, float]:
+    """Over default `fit`, and over its best flags. In the mixed class a peer may also stay in float32."""
+    times = {key: result["step_ms"] for key, result in results.items()}
+    peers = [ms for key, ms in times.items() if key.startswith("fit") and key.endswith(("float32", precision))]
+    return times["fit/float32"] / times[f"trainer/{precision}"], min(peers) / times[f"trainer/{precision}"]
+
+
+def chart(ratios: dict[str, dict[str, tuple[float, float]]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((9, 0.9 + 0.5 * len(ratios["float32"])), layout="constrained")
+    for axes, (precision, rows) in zip(
+        figure.subplots(1, len(ratios), squeeze=False, sharex=True)[0], ratios.items(), strict=True
+    ):
+        for column, label in enumerate(("over default Model.fit", "over its best flags")):
+            places = [row + 0.4 * column - 0.2 for row in range(len(rows))]
+            axes.bar_label(axes.barh(places, [pair[column] for pair in rows.values()], 0.4, label=label), fmt="%.1fx")
+        axes.set(yticks=range(len(rows)), yticklabels=list(rows), title=f"Speed-up, {precision}")
+        axes.axvline(1, color="grey", linewidth=0.8)
+        axes.invert_yaxis()
+        axes.margins(x=0.12)
+    axes.legend(loc="center right")
+    figure.savefig(path, dpi=90)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=["core"], help="workloads, or the suites core, other and large")
+    parser.add_argument("--contenders", nargs="+", default=[*FLAGS, "trainer"])
+    parser.add_argument("--float32-only", action="store_true")
+    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--planned-epochs", type=int, default=PLANNED_EPOCHS)
+    parser.add_argument("--replicas", type=int, default=1, help="mirror over virtual CPU devices")
+    parser.add_argument("--override", action="append", default=[], help="for trainer.fit; may repeat")
+    parser.add_argument("--json", type=Path)
+    parser.add_argument("--chart", type=Path)
+    parser.add_argument("--verbose", action="store_true")
+    options = parser.parse_args()
+    names = [name for name, workload in WORKLOADS.items() if {name, workload.suite} & set(options.names)]
+    results = {name: race(name, options) for name in names}
+    ratios = {}
+    for precision in ("float32", "mixed")[: 1 if options.float32_only else 2]:
+        rows = {name: speedups(results[name], precision) for name in names}
+        ratios[precision] = rows | {"geometric mean": tuple(map(geometric_mean, zip(*rows.values(), strict=True)))}
+        for name, (default, best) in ratios[precision].items():
+            print(f"{precision:8} {name:18} {default:5.2f}x default fit  {best:5.2f}x its best flags")
+    if options.json:
+        options.json.write_text(json.dumps({"results": results, "speedups": ratios}, indent=1))
+    if options.chart:
+        chart(ratios, options.chart)
+
+
+if __name__ == "__main__":
+    main()
