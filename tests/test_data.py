@@ -180,7 +180,7 @@ def test_idx_files_plain_zipped_or_cut_short():
     np.testing.assert_array_equal(load("data=idx", "data.path=idx").validation[0], plain.validation[0])
     assert plain.train[1].tolist() == list(range(10)) * 4
     Path("idx/train-images-idx3-ubyte.gz").write_bytes(b"\x1f\x8b")
-    with pytest.raises(trainer.BadInput, match="train-images-idx3-ubyte.gz is not a whole IDX file"):
+    with pytest.raises(trainer.BadInput, match=r"train-images-idx3-ubyte\.gz is not a whole IDX file"):
         load("data=idx", "data.path=idx")
 
 
@@ -301,13 +301,15 @@ def test_predict_evaluate_and_export_from_raw_files(cli, process):
         + f"""
 table, pictures, text = (tf.saved_model.load(f"{{run}}/saved_model") for run in ("table", "pictures", "text"))
 numbers = lambda *values: tf.constant(values, tf.float64)
-row = {{"city": tf.constant(["zürich", "Oslo", "Nowhere"]), "count": numbers(1200, 3, 4), "size": numbers(1.5, 2.25, float("nan"))}}
+row = {{"count": numbers(1200, 3, 4), "size": numbers(1.5, 2.25, float("nan"))}}
+row["city"] = tf.constant(["zürich", "Oslo", "Nowhere"])
 chances = [
     table.serve(row),
     tf.nn.softmax(pictures.serve(tf.stack([tf.io.read_file({pictures[0]["file"]!r})]))),
     tf.nn.softmax(text.serve(tf.constant(["abcdabc"]))[:, -1]),
 ]
-print(json.dumps([tf.reduce_max(tf.concat([tf.reduce_max(one, -1) for one in chances], 0)[:, None], 1).numpy().tolist(), table.class_names().numpy().astype(str).tolist()]))
+best = [float(max(example)) for one in chances for example in one]
+print(json.dumps([best, table.class_names().numpy().astype(str).tolist()]))
 """
     )
     served, names = json.loads(process(program=("-c", script)).out)

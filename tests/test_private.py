@@ -4,7 +4,6 @@ import ast
 import inspect
 
 import keras
-import pytest
 import tensorflow as tf
 from keras import layers
 from support import *

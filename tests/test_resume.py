@@ -191,7 +191,7 @@ def test_divergence_stops_at_its_step_and_keeps_the_last_good_state(mode):
 
 def test_endless_overflow_is_divergence():
     model = line(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()))
-    with pytest.raises(trainer.Diverged, match="every loss scale.*step 32"):
+    with pytest.raises(trainer.Diverged, match=r"every loss scale.*step 32"):
         fit(model, column(*[np.inf] * 50), column(*[1] * 50), batch_size=1)
     assert slope(model) == 0
 

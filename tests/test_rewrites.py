@@ -101,7 +101,7 @@ def test_einsum_dense(equation, output, bias):
 
 
 @settings(max_examples=10)
-@given(yes_no, st.sampled_from([None, "keys", "pairs"]), yes_no, reaches, yes_no)
+@given(yes_no, st.sampled_from([None, "keys", "pairs"]), yes_no, st.sampled_from([None, "update"]), yes_no)
 @example(True, "pairs", True, "update", False)
 def test_attention(causal, mask, cross, reach, dynamic):
     def build(x, other):
@@ -192,6 +192,8 @@ def test_gradients_of_gradients(name):
 @pytest.mark.parametrize(("precision", "reach"), [("mixed_bfloat16", "update"), ("bfloat16_products", "step")])
 @pytest.mark.parametrize("name", CASES)
 def test_in_bfloat16(name, precision, reach):
+    if name == "fused_attention":  # which leaves a model under XLA alone
+        precision, reach = "mixed_bfloat16", reach if reach == "update" else None
     check(name, CASES[name], [(2, 3, 4)], reach, precision=precision, tolerance=0.06)
 
 

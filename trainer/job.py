@@ -59,7 +59,7 @@ def prepare(config: Config, job: Job, devices: Devices, seed: int | None = None)
         if job.schedule.steps is None:
             raise BadInput("The data never ends, so an epoch has no length. Set steps_per_epoch or train.steps.")
         job.schedule = replace(job.schedule, steps_per_epoch=job.schedule.steps)
-    validation = job.validation and feed_for(devices, seed=None, **job.validation)
+    validation = feed_for(devices, seed=None, **job.validation) if job.validation else None
     if validation and validation.endless and job.schedule.validation_steps is None:
         raise BadInput("The validation data never ends. Set validation_steps.")
     for one in filter(None, (feed, validation)) if devices.workers > 1 else ():
@@ -68,7 +68,7 @@ def prepare(config: Config, job: Job, devices: Devices, seed: int | None = None)
     session.state.skipped_in_a_row.assign(0)
     session.replicas.push()
     planned = job.schedule.planned_steps(feed.steps, job.initial_epoch)
-    return Prepared(session, feed, validation or None, job.schedule, seed, planned)
+    return Prepared(session, feed, validation, job.schedule, seed, planned)
 
 
 def _check_workers_read_alike(feed: Feed, devices: Devices) -> None:

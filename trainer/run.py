@@ -59,7 +59,7 @@ class Run:
 
     def _train(self, job: Job, stack: ExitStack) -> keras.callbacks.History:
         config, folder = self.config, self.folder
-        checkpoint = folder and checkpoints.load_newest(folder.checkpoints)
+        checkpoint = checkpoints.load_newest(folder.checkpoints) if folder else None
         record = checkpoint.record if checkpoint else {}
         step = record["progress"]["step"] if record else -1
         if self.devices.most(self.devices.from_chief(step) != step):

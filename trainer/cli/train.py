@@ -51,9 +51,9 @@ def resume(arguments: list[str]) -> int:
 
 
 def launch(config: Config, resuming: bool = False) -> int:
-    if config.distribute.local_workers:
+    if workers := config.distribute.local_workers:
         config = replace(config, run_dir=config.run_dir or str(new_path(config)))
-        return processes.run_local_workers(config.distribute.local_workers, run_here, config, resuming)
+        return processes.run_local_workers(workers, run_here, config, resuming)
     return run_here(config, resuming)
 
 

@@ -27,9 +27,10 @@ def resolve(path: str) -> Any:
     except AttributeError as error:
         if error.name not in path.split("."):
             raise
-        if hasattr(error.obj, "__path__") and importlib.util.find_spec(f"{error.obj.__name__}.{error.name}"):
+        submodule = f"{getattr(error.obj, '__name__', '')}.{error.name}"
+        if hasattr(error.obj, "__path__") and importlib.util.find_spec(submodule):
             # The submodule exists, so importing it failed; that error is the one to see.
-            importlib.import_module(f"{error.obj.__name__}.{error.name}")
+            importlib.import_module(submodule)
         public = [name for name in dir(error.obj) if not name.startswith("_")]
         raise BadInput(f"{path} does not exist. {suggest(error.name or path, public)}") from None
 

@@ -100,7 +100,7 @@ class TableFile:
         """Finding no separator that fits every row, the sniffer takes each line for one cell."""
         separator = max(",;\t|", key=text.count)
         reader = csv.reader(io.StringIO(text), delimiter=separator)
-        widths = {reader.line_num: len(row) for row in reader if any(row)}
+        widths = {number: len(row) for number, row in enumerate(reader, 1) if any(row)}
         usual = statistics.mode(widths.values())
         if odd := [line for line, width in widths.items() if width != usual > 1]:
             raise BadInput(

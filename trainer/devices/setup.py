@@ -69,7 +69,7 @@ def _configure(config: Distribute, kind: str) -> None:
     if kind == "CPU":
         tf.config.set_visible_devices([], "GPU")
     physical = tf.config.get_visible_devices(kind)
-    if (config.virtual_devices or 1) > 1:
+    if config.virtual_devices and config.virtual_devices > 1:
         tf.config.set_visible_devices(physical[0], kind)
         part = tf.config.LogicalDeviceConfiguration(VIRTUAL_GPU_MEGABYTES if kind == "GPU" else None)
         tf.config.set_logical_device_configuration(physical[0], [part] * config.virtual_devices)

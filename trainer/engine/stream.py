@@ -53,7 +53,7 @@ class StreamFeed(Feed):
         return self._current().element_spec
 
     @property
-    def spec(self) -> Any:  # type: ignore[override]
+    def spec(self) -> Any:
         return tf.nest.map_structure(lambda one: None if isinstance(one, tf.OptionalSpec) else one, self._element_spec)
 
     def _iterate(self, dataset: tf.data.Dataset) -> Any:

@@ -69,8 +69,8 @@ def _predictions(model: keras.Model, x: Any, description: Description | None, po
         names = ["prediction"] if values.shape[1] == 1 else [f"prediction_{n}" for n in range(values.shape[1])]
         return dict(zip(names, values.T.astype(str).tolist(), strict=True))
     chances = probabilities(outputs, gives_logits(model(next(_batches(x))[:2], training=False))).numpy()
-    names = np.array([as_text(str(name)) for name in description.class_names or range(chances.shape[1])], object)
-    return {"prediction": names[chances.argmax(-1)], "probability": chances.max(-1).round(6).astype(str).tolist()}
+    classes = np.array([as_text(str(name)) for name in description.class_names or range(chances.shape[1])], object)
+    return {"prediction": classes[chances.argmax(-1)], "probability": chances.max(-1).round(6).astype(str).tolist()}
 
 
 def probabilities(outputs: Any, logits: bool) -> tf.Tensor:

@@ -21,7 +21,7 @@ def build(config: Config, data: Description | None) -> keras.Model:
     target = config.model["_target_"]
     if data is None and target.startswith("trainer.") and not target.endswith("saved"):
         raise BadInput("The built-in models take one array or tensor and one label. Use model=custom for this data.")
-    offered = {"data": data}
+    offered: dict[str, Any] = {"data": data}
     if data:
         offered |= {"input_shape": tuple(data.input_shape), "outputs": data.outputs, "num_classes": data.outputs}
     model = targets.build(config.model, **offered)

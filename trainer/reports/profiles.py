@@ -50,8 +50,8 @@ def mark_steps(path: Path) -> Instructions:
 def read(path: Path, steps: int, devices: list[str], layers: set[str]) -> dict[str, Any]:
     """`devices` are those of this process's replicas, in order."""
     instructions = mark_steps(path)
-    by_op: dict[str, Counter] = defaultdict(Counter)
-    by_layer: dict[str, Counter] = defaultdict(Counter)
+    by_op: dict[str, Any] = defaultdict(Counter)
+    by_layer: dict[str, Any] = defaultdict(Counter)
     for plane in ProfileData.from_serialized_xspace(path.read_bytes()).planes:
         on_host = plane.name == "/host:CPU"
         if not (on_host or plane.name.startswith("/device:")):
@@ -79,7 +79,7 @@ def read(path: Path, steps: int, devices: list[str], layers: set[str]) -> dict[s
 def _ops(plane: Any, instructions: Instructions, on_host: bool) -> Iterator[tuple[str, str, float]]:
     for event in (event for line in plane.lines for event in line.events):
         stats = dict(event.stats)
-        if known := instructions.get((stats.get("hlo_module"), stats.get("hlo_op"))):
+        if known := instructions.get((stats.get("hlo_module", ""), stats.get("hlo_op", ""))):
             node, op = known
         elif named := re.fullmatch(r"([\w./>-]*):(\w+)", stats.get("tf_op") or event.name):
             node, op = named.groups()

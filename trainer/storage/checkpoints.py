@@ -46,7 +46,7 @@ def save(folder: Path, step: int, checkpoint: Checkpoint, keep: int) -> None:
         (draft / RECORD).write_text(json.dumps({"crc32": zlib.crc32(text.encode()), "record": json.loads(text)}))
         for path in (*draft.iterdir(), draft):
             files.sync(path)
-        # A step can be saved twice, before and after its epoch's end. The suffix keeps the first until the second is in.
+        # A step can be saved twice, before and after its epoch's end. The first stays until the second is in.
         name = f"step-{step:012d}"
         twins = [path.name for path in listed(folder) if path.name.startswith(name)]
         draft.rename(folder / (f"{twins[-1]}+" if twins else name))

@@ -62,7 +62,7 @@ def _under_xla(space: Space, plan: Plan) -> tuple[dict[str, Any], dict[str, str]
         stages = {"step.hlo": "hlo", "step.optimized.hlo": "optimized_hlo", "step.stablehlo.mlir": "stablehlo"}
         texts = {name: compiler_ir(stage=stage) for name, stage in stages.items()}
     except (ValueError, tf.errors.OpError) as error:
-        found = blockers.parse(str(error), space.session.model) or [str(error).splitlines()[0][:200]]
+        found: list[Any] = blockers.parse(str(error), space.session.model) or [str(error).splitlines()[0][:200]]
         return {"blockers": [f"{one}. {blockers.WAY_ROUND}." for one in found]}, {}
     return {"blockers": [], **hlo.analyse(compiler_ir)}, texts
 

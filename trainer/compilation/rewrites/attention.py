@@ -9,12 +9,13 @@ import tensorflow as tf
 
 from trainer import private
 from trainer.compilation.rewrites.base import Rewrite, Setting, region, with_gradient
-from trainer.compilation.rewrites.products import product
 
 MASKED = -1e30
 
 
-def declines(layer: Any, _: Setting) -> str | None:
+def declines(layer: Any, setting: Setting) -> str | None:
+    if setting.in_xla:
+        return "XLA fuses it by itself"
     return "it drops attention weights out" if layer.dropout else None
 
 
@@ -59,9 +60,9 @@ def core(
         lambda scores: region(forward, setting)(scores, allowed),
         lambda _, weights, slope: region(backward, setting)(weights, slope, allowed),
         lambda scores: forward(scores, allowed)[0],
-        product(query, key, setting, transpose_b=True),
+        tf.matmul(query, key, transpose_b=True),
     )
-    return tf.transpose(product(weights, value, setting), [0, 2, 1, 3]), None
+    return tf.transpose(weights @ value, [0, 2, 1, 3]), None
 
 
 REWRITE = Rewrite("fused_attention", (keras.layers.MultiHeadAttention,), declines, core, private.ATTENTION_CORE)

@@ -1,4 +1,4 @@
-"""Max pooling before the ReLU and bias that precede it. They commute, and afterwards there is less to add and compare."""
+"""Max pooling before the ReLU and bias that precede it. They commute, and pooling leaves less to work on."""
 
 from collections.abc import Callable
 from typing import Any

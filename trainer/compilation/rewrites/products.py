@@ -30,25 +30,19 @@ def multiply(a: tf.Tensor, b: tf.Tensor, setting: Setting, transpose_b: bool = F
 
 def multiply_transposed(a: tf.Tensor, b: tf.Tensor, setting: Setting) -> tf.Tensor:
     """`transpose(a) @ b`, for code that has its own gradient."""
-    few_rows = a.shape.rank == 2 and (a.shape[0] or ROWS_WORTH_TRANSPOSING) < ROWS_WORTH_TRANSPOSING
+    few_rows = (a.shape[0] or ROWS_WORTH_TRANSPOSING) < ROWS_WORTH_TRANSPOSING
     if not (setting.in_xla and setting.device == "CPU") or (few_rows and not setting.bfloat16_products):
         return tf.matmul(a, b, transpose_a=True)
     return multiply(private.xla_barrier(tf.linalg.matrix_transpose(rounded(a, setting))), b, setting)
 
 
-def product(a: tf.Tensor, b: Any, setting: Setting, transpose_b: bool = False) -> tf.Tensor:
-    """`a @ b` of two matrices, or of two equally large stacks of them."""
-
-    def plain(a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
-        return tf.matmul(a, b, transpose_b=transpose_b)
-
+def product(a: tf.Tensor, b: tf.Tensor, setting: Setting) -> tf.Tensor:
     def backward(a: tf.Tensor, b: tf.Tensor, slope: tf.Tensor) -> tuple:
-        of_b = multiply_transposed(slope, a, setting) if transpose_b else multiply_transposed(a, slope, setting)
-        return multiply(slope, b, setting, not transpose_b), of_b
+        return multiply(slope, b, setting, transpose_b=True), multiply_transposed(a, slope, setting)
 
     if not setting.in_xla:
-        return plain(a, b)
-    return with_gradient(lambda a, b: (multiply(a, b, setting, transpose_b), ()), backward, plain, a, b)
+        return a @ b
+    return with_gradient(lambda a, b: (multiply(a, b, setting), ()), backward, tf.matmul, a, b)
 
 
 def project(x: tf.Tensor, kernel: Any, bias: Any, setting: Setting, axes: int = 1) -> tf.Tensor:
