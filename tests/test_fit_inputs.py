@@ -257,3 +257,10 @@ def test_optimizers_on_sparse_gradients(name):
 def test_bad_input_names_its_cause(arguments, message):
     with pytest.raises(trainer.BadInput, match=message):
         fit(classifier(), **arguments)
+
+
+def test_a_validation_generator_goes_on_from_epoch_to_epoch():
+    model = classifier(optimizer=keras.optimizers.SGD(0.0))
+    history = fit(model, X, Y, epochs=2, validation_data=generator(), validation_steps=2)
+    expected = [model.evaluate(X[start : start + 16], Y[start : start + 16], verbose=0)[0] for start in (0, 16)]
+    assert history["val_loss"] == pytest.approx(expected, rel=1e-5)

@@ -118,3 +118,17 @@ def _caller():
     import inspect
 
     return inspect.currentframe().f_back.f_back.f_code.co_filename
+
+
+def test_a_block_is_one_xla_program_wherever_it_starts_and_however_long_it_is():
+    config, (x, y) = compose([], "fit"), classes()
+    job = Job(classifier(), {"x": x, "y": y, "batch_size": 8}, None, Schedule(1))
+    ready = prepare(config, job, setup.select(config.distribute))
+    function = ready.session.program(Plan(xla_reach="block"), ready.feed).over_arrays.function
+
+    def hlo(count):
+        return function.experimental_get_compiler_ir(ready.feed.reader(count)[0], tf.constant(count, tf.int64))("hlo")
+
+    first = hlo(1)
+    ready.feed.advance(2, 2)
+    assert hlo(3) == first

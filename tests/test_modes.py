@@ -219,3 +219,17 @@ def test_xla_does_not_hide_an_id_out_of_range():
     model.compile("sgd", "mse")
     with pytest.raises(trainer.Diverged, match="out of range"):
         fit(model, np.array([[1, 3], [1, 4]]), np.zeros((2, 4)), batch_size=1, overrides=XLA)
+
+
+def test_without_a_seed_the_order_follows_keras_s_seed_and_differs_between_calls():
+    def slopes():
+        model, found = line(keras.optimizers.SGD(0.25)), []
+        for _ in range(2):
+            model.set_weights([np.zeros((1, 1))])
+            fit(model, column(*[1] * 12), column(*range(12)), batch_size=1, shuffle=True)
+            found.append(slope(model))
+        return found
+
+    first = seeded(slopes)
+    assert first[0] != first[1]
+    assert seeded(slopes) == first != seeded(slopes, 1)

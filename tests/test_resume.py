@@ -270,3 +270,41 @@ def test_a_run_records_no_environment(cli, monkeypatch):
     monkeypatch.setenv("SERVICE_TOKEN", "hunter2")
     cli(*SHORT, "profile.enabled=true")
     assert not [path for path in Path("run").rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+
+
+def test_a_run_that_ended_inside_an_epoch_keeps_its_metrics_when_run_again(cli):
+    cli(*SHORT, "train.steps=8")
+    before = summary("run")
+    cli(*SHORT, "train.steps=8")
+    assert (summary("run")["steps"], summary("run")["metrics"]) == (8, before["metrics"])
+
+
+def test_extending_a_run_that_ended_between_two_updates():
+    def train(steps):
+        model = line(keras.optimizers.SGD(0.1))
+        overrides = [*GRAPH, "train.accumulation_steps=2", f"train.steps={steps}", "run_dir=run"]
+        fit(model, column(*[1] * 6), column(*[1] * 6), batch_size=1, overrides=overrides)
+        return int(model.optimizer.iterations)
+
+    # Updates after batches 2 and 3, and then after 4 and 6.
+    assert (train(3), train(6)) == (2, 4)
+
+
+def test_a_signal_during_validation_does_not_wait_for_its_end():
+    class Interrupting(keras.callbacks.Callback):
+        def on_test_batch_end(self, batch, logs):
+            validated.append(batch)
+            if len(validated) == 2:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    def train(run):
+        model = seeded(lambda: classifier(optimizer=keras.optimizers.SGD(0.1, use_ema=True)))
+        callbacks = [keras.callbacks.SwapEMAWeights(), Interrupting()]
+        arguments = {"validation_data": classes(), "batch_size": 4, "epochs": 2, "callbacks": callbacks}
+        return fit(model, *classes(), **arguments, overrides=[*GRAPH, f"run_dir={run}"])
+
+    validated = []
+    with pytest.raises(trainer.Interrupted):
+        train("run")
+    assert validated == [0, 1]
+    assert train("run") == train("whole")

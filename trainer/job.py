@@ -17,6 +17,7 @@ from trainer.engine.feed import Feed, Position
 from trainer.engine.inputs import feed_for
 from trainer.engine.loop import Schedule
 from trainer.engine.session import Session
+from trainer.engine.state import optimizers_of
 from trainer.errors import BadInput
 from trainer.models.hooks import has_own
 
@@ -51,8 +52,7 @@ class Prepared:
 
 def prepare(config: Config, job: Job, devices: Devices, seed: int | None = None) -> Prepared:
     seed = seed if seed is not None else config.seed
-    # Without a seed, the order follows `keras.utils.set_random_seed`, as the layers' own seeds do.
-    seed = devices.from_chief(random.randrange(2**31) if seed is None else seed)
+    seed = devices.from_chief(_seed_from_keras(job.model) if seed is None else seed)
     feed = feed_for(devices, seed=seed if job.shuffle else None, **job.train)
     feed.position = Position(passes=job.initial_epoch)
     if job.schedule.steps_per_epoch is None and feed.endless:
@@ -69,6 +69,14 @@ def prepare(config: Config, job: Job, devices: Devices, seed: int | None = None)
     session.replicas.push()
     planned = job.schedule.planned_steps(feed.steps, job.initial_epoch)
     return Prepared(session, feed, validation, job.schedule, seed, planned)
+
+
+def _seed_from_keras(model: keras.Model) -> int:
+    """Follows `keras.utils.set_random_seed`, without using up a number that a layer built later would have drawn.
+    It changes as the model trains, so that a loop of one-epoch calls does not repeat one order."""
+    twin = random.Random()
+    twin.setstate(random.getstate())
+    return twin.randrange(2**31) + sum(int(optimizer.iterations) for optimizer in optimizers_of(model))
 
 
 def _check_workers_read_alike(feed: Feed, devices: Devices) -> None:

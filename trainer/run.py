@@ -1,7 +1,5 @@
 """One run, from either door: config -> model and data -> plan -> loop -> record."""
 
-import errno
-import os
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -17,14 +15,12 @@ from trainer.engine.callbacks import Callbacks
 from trainer.engine.loop import Loop, Observer
 from trainer.errors import BadInput, Diverged, Interrupted, TrainerError
 from trainer.job import Job, prepare, process_settings
-from trainer.reports import announcements, summary
+from trainer.reports import announcements, faults, summary
 from trainer.reports.console import ConsoleReport, Voice
 from trainer.storage import checkpoints, files, resuming, saved_model
 from trainer.storage.run_folder import RunFolder
 from trainer.storage.signals import Signals
 from trainer.tuning.choice import Choice, choose
-
-DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 class Run:
@@ -46,7 +42,7 @@ class Run:
             if self.folder:
                 stack.enter_context(self.signals.handled())
             stack.enter_context(self._recording_failure())
-            stack.enter_context(self._explaining_faults())
+            stack.enter_context(faults.explained(self.config, self.folder))
             if self.devices.workers > 1:
                 timeout = self.config.distribute.timeout_seconds
                 stack.enter_context(cluster.watched(self.devices.strategy, timeout, self._record_lost_worker))
@@ -138,7 +134,7 @@ class Run:
 
     def _finish(self, job: Job) -> None:
         assert self.loop
-        with self._recording_failure(), self._explaining_faults():
+        with self._recording_failure(), faults.explained(self.config, self.folder):
             if self.own_folder and self.loop.session.state.is_finite():
                 saved_model.save(job.model, self.own_folder, self.voice.say)
             self._record("diverged" if self.loop.diverged else "finished")
@@ -150,11 +146,7 @@ class Run:
         if folder and self.loop:
             seconds = time.monotonic() - self._began
             saving = self.checkpointer.seconds if self.checkpointer else 0.0
-            more = (
-                self.facts
-                | {"wall_seconds": seconds, "checkpoint_seconds": saving}
-                | ({"error": error} if error else {})
-            )
+            more = self.facts | {"wall_seconds": seconds, "checkpoint_seconds": saving, "error": error}
             folder.write_summary(summary.summarise(self.config, self.loop, status, **more))
         elif folder and error and not folder.has_results():
             folder.mark(status, error)
@@ -179,26 +171,6 @@ class Run:
                     self.voice.log(str(error) if explained else traceback.format_exc())
             if isinstance(error, Interrupted) and self.folder:
                 error.args = (f"{error} {announcements.how_to_resume(self.config, self.folder)}",)
-            raise
-
-    @contextmanager
-    def _explaining_faults(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, tf.errors.OpError, MemoryError) as error:
-            text = str(error)
-            reason = next((os.strerror(code) for code in DISK_FAULTS if os.strerror(code) in text), None)
-            unnamed = isinstance(error, OSError) and error.filename is None
-            if reason and self.folder and (unnamed or str(self.folder.path) in text):
-                raise TrainerError(
-                    f"Cannot write to {self.folder.path}: {reason}. The last checkpoint is intact. "
-                    f"Make room or fix the permissions. {announcements.how_to_resume(self.config, self.folder)}"
-                ) from error
-            if isinstance(error, tf.errors.ResourceExhaustedError | MemoryError):
-                raise TrainerError(
-                    "Out of memory. Lower train.batch_size, with train.accumulation_steps to make up for it, "
-                    "or use mixed precision."
-                ) from error
             raise
 
 

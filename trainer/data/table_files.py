@@ -126,8 +126,10 @@ class TableFile:
         """The column as numbers, with NaN where one is missing, or None if it holds categories."""
         column = f"c{self.names.index(name)}"
         plain = f"NOT regexp_matches({column}, '^[+-]?[1-9]\\d{{0,2}}\\.\\d{{3}}$') AND contains({column}, '.')"
+        castable = f"isfinite(TRY_CAST({column} AS DOUBLE)) AND NOT contains({column}, '_')"
+        # Most columns are plain numbers, with a value whose point cannot be one that groups thousands.
         present, simple, clear = self._one(
-            f"SELECT count({column}), count_if(isfinite(TRY_CAST({column} AS DOUBLE)) AND NOT contains({column}, '_')), "
+            f"SELECT count({column}), count_if({castable}), "
             f"count_if(contains({column}, '.')) = 0 OR bool_or({plain}) FROM cells"
         )
         if (simple or 0) == present and clear and self._decimal != "comma":

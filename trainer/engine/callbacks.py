@@ -48,8 +48,7 @@ class Callbacks(Observer):
         self._recalled: list[dict[str, Any]] = []
 
     def most_steps(self, training: bool) -> float:
-        # With steps_per_execution pinned, hooks run once per execution, as in Keras.
-        return 1 if self.per_batch[training] and not self.loop.plan.steps_per_execution else math.inf
+        return 1 if self.per_batch[training] else math.inf
 
     def on_begin(self) -> None:
         self.list.on_train_begin()

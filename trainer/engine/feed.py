@@ -28,6 +28,7 @@ class Feed(ABC):
     steps: int | None  # batches in a pass, if known
     spec: Any  # of a batch
     endless = False
+    restarts = True  # a generator does not: it can only go on
     has_short_batch = False  # for which a graph is traced apart
     arrays: Any = None  # all of the data, if it is in memory
 
@@ -138,7 +139,8 @@ def gather(reader: ArrayReader, index: tf.Tensor, spec: Any, devices: Devices) -
     for replica, (first, count, rows) in enumerate(shard_bounds(reader.rows, devices)):
         with tf.device(devices.names[replica]), tf.name_scope("input"):
             begin = reader.start + index * reader.rows + first
-            picked = tf.slice(reader.orders[replica], [begin], tf.convert_to_tensor([count], tf.int64))
+            # Not `tf.slice`, whose start XLA takes for a constant, and so compiles anew for every block.
+            picked = tf.gather(reader.orders[replica], begin + tf.range(count, dtype=tf.int64))
             arrays = zip(tf.nest.flatten(reader.copies[replica]), tf.nest.flatten(spec), strict=True)
             leaves = [None if x is None else tf.cast(tf.gather(x, picked), like.dtype) for x, like in arrays]
             shards.append(Shard(tf.nest.pack_sequence_as(spec, leaves), rows))

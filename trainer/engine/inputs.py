@@ -40,6 +40,7 @@ def feed_for(devices: Devices, x: Any, seed: int | None, **arguments: Any) -> Fe
     feed = StreamFeed(
         lambda _: next(passes, empty), adapter.num_batches, devices, hooks, replay=isinstance(x, tf.data.Dataset)
     )
+    feed.restarts = not inspect.isgenerator(x)
     feed.endless = bool(dataset.cardinality() == tf.data.INFINITE_CARDINALITY)
     return feed
 

@@ -41,6 +41,7 @@ class Progress:
     step: int = 0
     step_in_epoch: int = 0
     stopped_early: bool = False
+    awaiting_validation: dict[str, Any] | None = None  # the metrics of an epoch that is trained but not yet ended
     logs: dict[str, Any] = field(default_factory=dict)  # of the last epoch that ended
 
 
@@ -98,6 +99,9 @@ class Loop:
         self.model.stop_training = False
         try:
             self._tell("on_begin")
+            # A run that ended inside an epoch was saved before it validated, so that epoch is ended again.
+            if self.progress.step_in_epoch and self._is_over():
+                self._epoch()
             while not self._is_over():
                 self._epoch()
             if self.progress.step and self.model.optimizer is not None and not self.diverged:
@@ -123,32 +127,39 @@ class Loop:
         self._tell("on_epoch_begin")
         self.session.state.settle()
         self.replicas.push()
-        try:
-            complete = self._train()
-        except KeyboardInterrupt:
-            self.replicas.pull()
-            raise
-        self.replicas.pull()
+        complete = progress.awaiting_validation is not None or self._train_and_pull()
         if not progress.step_in_epoch:
-            warnings.warn(
-                f"The data ran out in epoch {progress.epoch + 1}, so training stops. Repeat it.", stacklevel=1
-            )
+            warnings.warn(f"The data ran out in epoch {progress.epoch + 1}, so training stops.", stacklevel=1)
             progress.stopped_early = True
             return
         if self.diverged and not self.model.stop_training:
             return
-        if not complete:
+        logs = dict(progress.awaiting_validation or self.logs())
+        if complete:
+            progress.awaiting_validation = dict(logs)
+        else:
             self._rest(last=True)
-        logs = dict(self.logs())
         self.feed.end_epoch()
         if self.validation and (self.schedule.validates_after(progress.epoch) or not self._steps_left()):
             logs |= {f"val_{name}": value for name, value in self.evaluate(self.validation).items()}
         self._tell("on_epoch_end", logs)
-        progress.logs = logs
-        progress.stopped_early = bool(self.session.devices.most(self.model.stop_training))
+        progress.logs, progress.awaiting_validation = logs, None
+        progress.stopped_early |= bool(self.session.devices.most(self.model.stop_training))
         if complete:
             progress.epoch, progress.step_in_epoch = progress.epoch + 1, 0
             self._rest(last=self._is_over())
+
+    def _train_and_pull(self) -> bool:
+        """The user's model gets what the replicas learnt, also when training is cut short."""
+        try:
+            complete = not self._is_over() and self._train()
+        except BaseException:
+            # Pulling is a collective, in which other workers would not join.
+            if self.session.devices.workers == 1:
+                self.replicas.pull()
+            raise
+        self.replicas.pull()
+        return complete
 
     def _rest(self, last: bool) -> None:
         if not self.diverged:
@@ -158,7 +169,7 @@ class Loop:
         """Returns whether the epoch ran to its end."""
         progress, feed, accumulation = self.progress, self.feed, self.session.accumulation
         per_epoch = self.schedule.steps_per_epoch or math.inf
-        self.program.step.discard_accumulated()
+        self.program.step.start_at(progress.step_in_epoch)
         while True:
             self._tell("before_block")
             most = min(self._steps_left(), per_epoch - progress.step_in_epoch, self._block_steps(self.program))
@@ -187,6 +198,7 @@ class Loop:
             if self.session.devices.most(self.model.stop_training):
                 if pending:
                     self.program.flush()
+                progress.stopped_early = True
                 return False
             if not pending:
                 self._rest(last=False)
@@ -224,14 +236,17 @@ class Loop:
         self.replicas.push()
         feed.begin_epoch()
         limit, done, over = self.schedule.validation_steps or math.inf, 0, False
-        while not over and done < limit and not self.model.stop_evaluating:
+        while not over and done < limit and not self.session.devices.most(self.model.stop_evaluating):
             self._tell("before_validation_block", done)
             block, over = self._block(program, feed, min(limit - done, self._block_steps(program, False)), done)
             done += block.steps
             if block.steps:
                 self._tell("after_validation_block", done, program.logs)
-        feed.next_pass()
+        if over or feed.restarts:
+            feed.next_pass()
         feed.end_epoch()
-        logs = program.logs()
+        if not done:
+            warnings.warn("The validation data ran out, so this epoch has no validation metrics.", stacklevel=1)
+        logs = program.logs() if done else {}
         self._tell("on_validation_end", logs)
         return logs

@@ -80,9 +80,10 @@ class Step:
         self._pending.assign(0)
         return self._reduce_and_finish(self.replicas.each(lambda replica: self._sum_of(replica).take()))
 
-    def discard_accumulated(self) -> None:
-        if self._sums:
-            self._pending.assign(0)
+    def start_at(self, step_in_epoch: int) -> None:
+        """Forget what was accumulated before. Updates are counted from the epoch's start, also after resuming."""
+        if self.accumulation > 1:
+            self._pending.assign(step_in_epoch % self.accumulation)
             for accumulator in self._sums.values():
                 accumulator.take()
 
@@ -136,8 +137,7 @@ class Step:
         return self._run_update(loss, part.gradients[0].total, statistics)
 
     def _part(self, batch: Any) -> Packed:
-        part = self.forward_and_backward(batch)
-        return self._packer.pack(part)
+        return self._packer.pack(self.forward_and_backward(batch))
 
     def _timed_part(self, replica: int, shard: Shard) -> Packed:
         def work() -> Packed:
@@ -150,9 +150,8 @@ class Step:
             part = self._run_part[replica](shard.own_rows())
             undefined = tf.equal(shard.rows, 0) & tf.math.is_nan(part.vector)  # means over no rows
             return part._replace(vector=tf.where(undefined, tf.zeros_like(part.vector), part.vector))
-        with self.stopwatch.timing(
-            f"compute/{self.replicas.devices.first_replica + replica}", after=shard.batch
-        ) as until:
+        lap = f"compute/{self.replicas.devices.first_replica + replica}"
+        with self.stopwatch.timing(lap, after=shard.batch) as until:
             return until(unless_empty(shard, work, self._packer.zeros))
 
     def _reduce_and_finish(self, parts: list[Packed]) -> tf.Tensor:

@@ -13,6 +13,7 @@ MOST_SAMPLES = 4096
 class Timing:
     step_ms: list[float] = field(default_factory=list)  # the means of blocks
     block_steps: list[int] = field(default_factory=list)  # and their lengths
+    longest_block: int = 0
     steps: int = 0
     examples: int = 0
     seconds: float = 0.0
@@ -21,6 +22,7 @@ class Timing:
     laps: dict[str, float] = field(default_factory=dict)
 
     def add(self, block: Block) -> None:
+        self.longest_block = max(self.longest_block, block.steps)
         if block.compiled:
             self.compiling_seconds += block.seconds
             self.compiling_steps += block.steps

@@ -44,7 +44,7 @@ def header(
         if checkpoint
         else []
     )
-    if callbacks.per_batch[True] and not plan.steps_per_execution:
+    if callbacks.per_batch[True]:
         names = ", ".join(type(callback).__name__ for callback in callbacks.per_batch[True])
         notes.append(f"{names} has batch hooks, so each step is a call of its own.")
     if config.profile.enabled and not folder:

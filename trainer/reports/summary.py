@@ -48,6 +48,7 @@ def effective(loop: Loop) -> dict[str, Any]:
         "jit_compile": plan.jit_compile,
         "xla_reach": plan.xla_reach,
         "steps_per_execution": plan.steps_per_execution,
+        "longest_block": loop.timing.longest_block,
         "precision": plan.precision or precision.own_precision(loop.model),
         "rewrites": list(plan.rewrites),
         "grappler": dict(plan.grappler),

@@ -40,3 +40,11 @@ class Signals(Observer):
         if number and not last:
             self.save()
             raise Interrupted(f"Stopped by {signal.Signals(number).name} at step {self.loop.progress.step}.", number)
+
+    def after_validation_block(self, step: int, logs: Any) -> None:
+        # Callbacks may have swapped the weights for validation, so it is ended first, and done again on resuming.
+        if self.received and self.loop.progress.awaiting_validation is not None:
+            self.loop.model.stop_evaluating = True
+
+    def on_validation_end(self, logs: dict[str, Any]) -> None:
+        self.at_rest(last=self.loop.progress.awaiting_validation is None)
