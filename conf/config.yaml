@@ -28,9 +28,6 @@ hydra:
       _target_: trainer.cli.sweep.Sweep
   job:
     chdir: false
-    config:
-      override_dirname:
-        exclude_keys: [run_dir]
   help:
     app_name: trainer
     template: |

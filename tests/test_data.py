@@ -112,6 +112,11 @@ def replace_encoding(description):
     return description
 
 
+def test_an_empty_column_says_only_that_it_is_missing():
+    x = table(CLEAN.replace("\n", ",\n").replace("kind,", "kind,notes")).train[0]
+    assert x[:, -2:].tolist() == [[0, 1]] * 5
+
+
 def test_parquet_reads_like_csv():
     clean = table(CLEAN)
     duckdb.sql("COPY (FROM 'table.csv') TO 'table.parquet'")

@@ -182,11 +182,12 @@ def test_tensorboard_serves_a_sweep(process):
             if len(runs) == 2:
                 break
             time.sleep(0.5)
-        assert [run.split(",")[0] for run in runs] == ["0-compile=graph", "1-compile=xla"]
+        assert runs == ["0-compile=graph", "1-compile=xla"]
         request = {"allowedStatuses": ["STATUS_UNKNOWN", "STATUS_SUCCESS"], "sliceSize": 10}
         groups = json.loads(get("hparams/session_groups", request=json.dumps(request)))["sessionGroups"]
         assert [group["hparams"]["mode"] for group in groups] == ["graph", "XLA step"]
         assert groups[0]["hparams"].keys() == groups[1]["hparams"].keys()
+        assert all("type" in column for column in json.loads(get("hparams/experiment", request="{}"))["hparamInfos"])
         assert all(len(group["metricValues"]) == 5 for group in groups)
         assert json.loads(get("custom_scalars/layout"))["category"][0]["title"] == "Timing"
         profiled = json.loads(get("profile/runs"))

@@ -266,10 +266,19 @@ def test_a_newer_format_is_refused(cli):
         assert "Upgrade trainer" in cli(command, "run", status=2).err
 
 
-def test_a_run_records_no_environment(cli, monkeypatch):
+def test_a_run_records_no_secret_and_still_resumes(cli, monkeypatch):
+    def holding(secret):
+        return [path for path in Path().rglob("*") if path.is_file() and secret in path.read_bytes()]
+
+    command = [*SHORT, "data._target_=user_project.protected", "+data.token=${oc.env:SERVICE_TOKEN}"]
+    monkeypatch.setenv("SERVICE_TOKEN", "expired")
+    with pytest.raises(PermissionError):
+        cli(*command)
+    assert holding(b"expired") == []
     monkeypatch.setenv("SERVICE_TOKEN", "hunter2")
-    cli(*SHORT, "profile.enabled=true")
-    assert not [path for path in Path("run").rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+    cli(*command, "profile.enabled=true")
+    cli("resume", "run", "train.epochs=4")
+    assert (summary("run")["epochs"], holding(b"hunter2")) == (4, [])
 
 
 def test_a_run_that_ended_inside_an_epoch_keeps_its_metrics_when_run_again(cli):

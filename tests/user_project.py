@@ -45,6 +45,12 @@ def arrays(rows=203):
     return x, (x[:, 0] > 0).astype(int) + (x[:, 1] > 0)
 
 
+def protected(token):
+    if token != "hunter2":
+        raise PermissionError(f"{token} is wrong")
+    return arrays()
+
+
 def token_arrays():
     x = np.random.default_rng(0).integers(9, size=(82, 4))
     return x, x[:, 0] % 3

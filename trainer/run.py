@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from trainer.config.environment import without_secrets
 from trainer.config.schema import Config
 from trainer.devices import Devices, cluster
 from trainer.engine.callbacks import Callbacks
@@ -168,7 +169,7 @@ class Run:
             if self.loop or not isinstance(error, BadInput):
                 with suppress(OSError):
                     self._record(status, str(error) if explained else f"{type(error).__name__}: {error}")
-                    self.voice.log(str(error) if explained else traceback.format_exc())
+                    self.voice.log(without_secrets(str(error) if explained else traceback.format_exc()))
             if isinstance(error, Interrupted) and self.folder:
                 error.args = (f"{error} {announcements.how_to_resume(self.config, self.folder)}",)
             raise

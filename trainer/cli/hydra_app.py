@@ -26,7 +26,8 @@ def run(task: Callable[[DictConfig], Any], arguments: list[str]) -> None:
     setattr(ConfigSource, _HEADER_READER, staticmethod(_header_after_any_mark))
     # Hydra reads `sys.argv`, and prints errors its own way unless told otherwise.
     os.environ["HYDRA_FULL_ERROR"] = "1"
-    with patched(sys, argv=["trainer", *_flags_first(arguments)]), loading.explained():
+    # Its parser takes overrides only in one unbroken row.
+    with patched(sys, argv=["trainer", *sorted(arguments, key=is_override)]), loading.explained():
         hydra.main(str(loading.CONF), "config", version_base="1.3")(task)()
 
 
@@ -42,9 +43,8 @@ def _header_after_any_mark(text: str) -> Any:
     return _read_header(text.removeprefix("\ufeff"))
 
 
-def _flags_first(arguments: list[str]) -> list[str]:
-    """Hydra's parser takes overrides only in one unbroken row."""
-    return sorted(arguments, key=lambda word: word.startswith("~") or ("=" in word and word[0] != "-"))
+def is_override(word: str) -> bool:
+    return word.startswith("~") or ("=" in word and not word.startswith("-"))
 
 
 def config_of(arguments: list[str]) -> Config | None:

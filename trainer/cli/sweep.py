@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
 from trainer.cli import processes
+from trainer.cli.hydra_app import is_override
 from trainer.config import loading
 from trainer.config.schema import Config
 from trainer.errors import BadInput
@@ -26,6 +28,16 @@ class Sweep(Callback):
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         Sweep.folder = Path(config.hydra.sweep.dir)
+
+
+def naming_override(arguments: list[str]) -> list[str]:
+    """Has Hydra name a job's folder after what is swept, and not after what all jobs share."""
+    if not {"-m", "--multirun"} & set(arguments):
+        return []
+    with loading.explained():
+        overrides = OverridesParser.create().parse_overrides([word for word in arguments if is_override(word)])
+    shared = [override.key_or_group for override in overrides if not override.is_sweep_override()]
+    return [f"hydra.job.config.override_dirname.exclude_keys=[{','.join(shared)}]"]
 
 
 def run_job(composed: DictConfig, launch: Callable[[Config], int]) -> float:

@@ -26,7 +26,7 @@ def train(arguments: list[str]) -> int:
         single.append(hydra_app.resolved(composed))
         return None
 
-    hydra_app.run(task, arguments)
+    hydra_app.run(task, [*arguments, *sweep.naming_override(arguments)])
     if single:
         return launch(loading.typed(single[0]))
     return sweep.finish(sweep.Sweep.folder) if sweep.Sweep.folder else 0

@@ -19,6 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.checks import check
+from trainer.config.environment import as_literal
 from trainer.config.schema import Config, flatten
 from trainer.errors import BadInput, suggest
 
@@ -75,17 +76,8 @@ def amend(saved: dict[str, Any], overrides: Sequence[str]) -> Config:
     kept = {key: value for key, value in saved.items() if key not in picked or not (CONF / key).is_dir()}
     groups = [{key: "???"} for key in saved.keys() - kept.keys()]
     register()
-    store.store(name="saved_run", node={"defaults": ["schema", "_self_", *groups], **_literal(kept)})
+    store.store(name="saved_run", node={"defaults": ["schema", "_self_", *groups], **as_literal(kept)})
     return _compose.__wrapped__(tuple(overrides), "saved_run")
-
-
-def _literal(value: Any) -> Any:
-    """A saved value is already resolved, so a `${` in it is only text."""
-    if isinstance(value, dict):
-        return {key: _literal(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_literal(item) for item in value]
-    return value.replace("${", r"\${") if isinstance(value, str) else value
 
 
 @contextmanager

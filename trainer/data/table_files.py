@@ -132,7 +132,7 @@ class TableFile:
             f"SELECT count({column}), count_if({castable}), "
             f"count_if(contains({column}, '.')) = 0 OR bool_or({plain}) FROM cells"
         )
-        if (simple or 0) == present and clear and self._decimal != "comma":
+        if not present or (simple == present and clear and self._decimal != "comma"):
             return self._fetch(column)
         return self._numbers_as_written(name, column, present, required)
 

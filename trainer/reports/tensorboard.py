@@ -7,8 +7,8 @@ from typing import Any
 import psutil
 from tensorboard.plugins.custom_scalar import layout_pb2
 from tensorboard.plugins.custom_scalar import summary as custom_scalar
-from tensorboard.plugins.hparams import api as hparams
-from tensorboard.plugins.hparams.summary_v2 import hparams_config_pb, hparams_pb
+from tensorboard.plugins.hparams import api_pb2
+from tensorboard.plugins.hparams import summary_v2 as hparams
 
 from trainer.config.schema import Config
 from trainer.engine.loop import Observer
@@ -32,6 +32,23 @@ TIMING_CHARTS = {
 }
 
 
+class _AnyValue(hparams.Domain):
+    """TensorBoard hides every row if a column has no type, and any row whose value a column's list lacks."""
+
+    def __init__(self, dtype: type) -> None:
+        self._dtype = dtype
+
+    @property
+    def dtype(self) -> type:
+        return self._dtype
+
+    def sample_uniform(self, rng: Any = None) -> Any:
+        raise NotImplementedError
+
+    def update_hparam_info(self, hparam_info: Any) -> None:
+        hparam_info.type = api_pb2.DATA_TYPE_STRING if self._dtype is str else api_pb2.DATA_TYPE_FLOAT64
+
+
 def _layout() -> Any:
     charts = [
         layout_pb2.Chart(title=title, multiline=layout_pb2.MultilineChartContent(tag=[pattern]))
@@ -49,9 +66,9 @@ class TensorBoardReport(Observer):
 
     def on_begin(self) -> None:
         values = self._hparams()
-        columns = [hparams.HParam(name) for name in values]
-        self._events.summary(hparams_config_pb(columns, [hparams.Metric(tag) for tag in HPARAMS_METRICS]))
-        self._events.summary(hparams_pb(values, trial_id=self._run_name))
+        columns = [hparams.HParam(name, _AnyValue(type(value))) for name, value in values.items()]
+        self._events.summary(hparams.hparams_config_pb(columns, [hparams.Metric(tag) for tag in HPARAMS_METRICS]))
+        self._events.summary(hparams.hparams_pb(values, trial_id=self._run_name))
         self._events.summary(_layout())
 
     def _hparams(self) -> dict[str, Any]:

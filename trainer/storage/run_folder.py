@@ -12,6 +12,7 @@ from typing import Any
 import filelock
 import yaml
 
+from trainer.config.environment import without_secrets
 from trainer.config.loading import slug
 from trainer.config.schema import Config, flatten
 from trainer.errors import BadInput
@@ -148,7 +149,9 @@ class RunFolder:
         files.write_text(self.config_file, yaml.safe_dump(_as_saved(config), sort_keys=False, allow_unicode=True))
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        files.write_json(self.summary_file, {"format": FORMAT, **summary})
+        files.write_json(
+            self.summary_file, {"format": FORMAT, **summary, "error": without_secrets(summary.get("error"))}
+        )
 
     def mark(self, status: str, error: str) -> None:
         before = self.summary() if self.summary_file.exists() else {"steps": 0, "metrics": {}}
@@ -162,4 +165,4 @@ def _as_saved(config: Config) -> dict[str, Any]:
         value = saved[group].get(key)
         if isinstance(value, str) and os.path.exists(os.path.expanduser(value)):
             saved[group][key] = os.path.abspath(os.path.expanduser(value))
-    return saved
+    return without_secrets(saved)
