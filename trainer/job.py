@@ -76,7 +76,7 @@ def _seed_from_keras(model: keras.Model) -> int:
     It changes as the model trains, so that a loop of one-epoch calls does not repeat one order."""
     twin = random.Random()
     twin.setstate(random.getstate())
-    return twin.randrange(2**31) + sum(int(optimizer.iterations) for optimizer in optimizers_of(model))
+    return twin.randrange(2**31) + sum(int(optimizer.iterations.numpy()) for optimizer in optimizers_of(model))
 
 
 def _check_workers_read_alike(feed: Feed, devices: Devices) -> None:

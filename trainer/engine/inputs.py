@@ -7,6 +7,7 @@ import random
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from trainer import private
@@ -78,5 +79,17 @@ def _array_feed(packed: Any, batch_size: int, seed: int | None, devices: Devices
     return feed
 
 
+class _Borrowed:
+    """TensorFlow copies a NumPy array before converting it, which copies again. It converts this one only."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self._array = array
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return self._array
+
+
 def _tensor(array: Any) -> Any:
+    if isinstance(array, np.ndarray) and array.dtype.kind in "biuf":
+        return tf.constant(_Borrowed(array))
     return array if isinstance(array, tf.RaggedTensor) else tf.convert_to_tensor(array)

@@ -23,7 +23,7 @@ HPARAMS_METRICS = (
     *("validation/loss", "validation/accuracy"),
 )
 TIMING_CHARTS = {
-    "Step time (ms)": r"^time/step_ms",
+    "Step time (ms)": r"^time/step_ms$",
     "Where a step waits (ms)": r"^time/(input_wait|all_reduce)_ms$",
     "Compute time per device (ms)": r"^device/.*/compute_ms$",
     "Examples per second": r"^throughput/examples_per_second$",
@@ -86,7 +86,9 @@ class TensorBoardReport(Observer):
         }
 
     def after_block(self, block: Block) -> None:
-        if block.is_steady:
+        feed = self.loop.feed
+        # An epoch's short last batch is a call of its own, and would be a spike in the chart.
+        if block.is_steady and not (feed.has_short_batch and block.examples < feed.batch_rows):
             self._steady.append(block)
         if not self._has_graph and self.loop.program.step.graph:
             self._events.graph(self.loop.program.step.graph)
