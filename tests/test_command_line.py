@@ -135,7 +135,7 @@ def test_help_config_errors_and_compare_do_without_tensorflow(process):
 
 def test_a_users_own_experiment_file_as_windows_saves_it(cli):
     Path("conf/experiment").mkdir(parents=True)
-    text = "\ufeff# @package _global_\r\n# caf\u00e9\r\n"
+    text = "\ufeff# caf\u00e9\r\n---\r\n# @package _global_\r\n"
     text += "defaults:\r\n  - override /optimizer: sgd\r\ntrain:\r\n  steps: 2\r\n"
     Path("conf/experiment/mine.yaml").write_bytes(text.encode())
     cli("+experiment=mine", "--config-dir", "conf", "run_dir=run")

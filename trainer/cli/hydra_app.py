@@ -1,6 +1,7 @@
 """Running a command as a Hydra application, so that Hydra's own flags, launchers and sweepers work."""
 
 import os
+import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,7 +24,7 @@ _read_header = getattr(ConfigSource, _HEADER_READER)
 
 def run(task: Callable[[DictConfig], Any], arguments: list[str]) -> None:
     loading.register()
-    setattr(ConfigSource, _HEADER_READER, staticmethod(_header_after_any_mark))
+    setattr(ConfigSource, _HEADER_READER, staticmethod(_header_anywhere))
     # Hydra reads `sys.argv`, and prints errors its own way unless told otherwise.
     os.environ["HYDRA_FULL_ERROR"] = "1"
     # Its parser takes overrides only in one unbroken row.
@@ -38,9 +39,9 @@ def resolved(composed: DictConfig) -> DictConfig:
     return composed
 
 
-def _header_after_any_mark(text: str) -> Any:
-    """Hydra overlooks `# @package` behind the byte-order mark that Windows editors write."""
-    return _read_header(text.removeprefix("\ufeff"))
+def _header_anywhere(text: str) -> Any:
+    """Hydra overlooks `# @package` behind a comment, a `---` or the byte-order mark that Windows editors write."""
+    return _read_header("\n".join(re.findall(r"^\ufeff?(#\s*@package .*)", text, re.MULTILINE)))
 
 
 def is_override(word: str) -> bool:

@@ -44,7 +44,8 @@ BUILT_IN_COUNTS = (
 
 
 def check(config: Config) -> None:
-    values = {key: value for key, value in schema.flatten(asdict(config)).items() if value is not None}
+    settings = schema.flatten(asdict(config)).items()
+    values = {key: value for key, value in settings if value is not None or key in (*FRACTIONS, *BUILT_IN_COUNTS)}
     for group in ("model", "data", "schedule"):
         if not str(values.get(f"{group}._target_")).startswith("trainer."):
             values = {key: value for key, value in values.items() if not key.startswith(f"{group}.")}
@@ -62,11 +63,11 @@ def _check_value(key: str, value: Any) -> None:
     if choices and value not in choices:
         raise BadInput(f"{key}={value} is not known. {suggest(str(value), choices)}")
     if key in POSITIVE and not (number and value > 0):
-        raise BadInput(f"{key}={value} must be a number above 0.")
+        raise BadInput(f"{key}={value!r} must be a number above 0.")
     if key in NOT_NEGATIVE and not (number and value >= 0):
-        raise BadInput(f"{key}={value} must be a number, 0 or more.")
+        raise BadInput(f"{key}={value!r} must be a number, 0 or more.")
     if key in FRACTIONS and not (number and 0 <= value < 1):
-        raise BadInput(f"{key}={value} must be at least 0 and below 1.")
+        raise BadInput(f"{key}={value!r} must be a number, at least 0 and below 1.")
     counts = value if isinstance(value, list) else [value]
     if key in BUILT_IN_COUNTS and not all(type(count) is int and count > 0 for count in counts):
         raise BadInput(f"{key}={value} must hold whole numbers above 0.")

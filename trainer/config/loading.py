@@ -26,6 +26,7 @@ from trainer.errors import BadInput, suggest
 _PACKAGE = Path(__file__).parent.parent
 # The wheel carries conf/ inside the package; a checkout has it beside the package.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+EXPERIMENT_REMEDY = "Write +experiment=NAME, and start that file with the line: # @package _global_"
 _UNIQUE = secrets.token_hex(2)
 
 
@@ -104,7 +105,7 @@ def _describe(error: Exception) -> str:
             remedy = "trainer --help lists the keys."
         if key.startswith(("model.", "data.", "optimizer.", "schedule.")):
             remedy += f" To pass a new argument, write +{key}=..."
-        return f"{key} is not a key of this config. {'Write +experiment=...' if key == 'experiment' else remedy}"
+        return f"{key} is not a key of this config. {EXPERIMENT_REMEDY if key == 'experiment' else remedy}"
     if key:
         return f"{key}: {str(cause).splitlines()[0]}."
     if isinstance(error, OverrideParseException):
