@@ -112,7 +112,7 @@ def chart(ratios: dict[str, dict[str, tuple[float, float]]], path: Path) -> None
         axes.axvline(1, color="grey", linewidth=0.8)
         axes.invert_yaxis()
         axes.margins(x=0.12)
-    axes.legend(loc="center right")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
     figure.savefig(path, dpi=90)
 
 
