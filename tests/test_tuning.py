@@ -97,6 +97,15 @@ def test_tuning_leaves_no_trace(times):
     assert_same_weights(tuned, pinned, 0)
 
 
+@pytest.mark.parametrize("users_strategy", [False, True])
+def test_an_xla_winner_is_checked_on_several_replicas(times, users_strategy):
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope() if users_strategy else tf.name_scope(""):
+        model = classifier()
+    choice = chosen(model, replicas(2))
+    assert choice.plan.xla_reach == "step"
+    assert [trial.deviation for trial in choice.trials if trial.verdict == "chosen"] == [pytest.approx(0, abs=1e-4)]
+
+
 def test_a_fast_plan_with_wrong_gradients_is_out(times, monkeypatch):
     [rewrite] = [one for one in rewrites.ALL if one.name == "fused_layer_norm"]
     wrong = replace(rewrite, replacement=lambda layer, setting, own, x: own(0.5 * x + 0.5 * tf.stop_gradient(x)))

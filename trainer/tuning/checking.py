@@ -1,6 +1,5 @@
 """Whether a plan computes the same loss and gradients as the model run eagerly, as it is written."""
 
-import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -67,17 +66,14 @@ class Checker:
 
     def deviation(self, plan: Plan) -> float:
         """The largest relative error, among the loss and each weight's gradient."""
-        (loss, *gradients), (own_loss, *own_gradients) = self._reference, self._results(plan)
+        # The reference is taken anew each time, since rehearsals in between move the weights.
+        (loss, *gradients), (own_loss, *own_gradients) = self._results(Plan(run_eagerly=True)), self._results(plan)
         floor = NEGLIGIBLE * np.linalg.norm([np.linalg.norm(gradient) for gradient in gradients]) + 1e-12
         errors = [abs(own_loss - loss) / (abs(loss) + 1e-6)] + [
             np.linalg.norm(own - gradient) / (np.linalg.norm(gradient) + floor)
             for own, gradient in zip(own_gradients, gradients, strict=True)
         ]
         return self._session.devices.most(float(np.nan_to_num(np.max(errors), nan=1e9, posinf=1e9)))
-
-    @functools.cached_property
-    def _reference(self) -> list[np.ndarray]:
-        return self._results(Plan(run_eagerly=True))
 
     def _results(self, plan: Plan) -> list[np.ndarray]:
         state = self._session.state
@@ -98,7 +94,7 @@ class Checker:
             losses = [tf.cast(tf.reduce_mean(value), tf.float32) for key, value in logs.items() if "loss" in key]
             return [tf.reduce_sum(losses), *(tf.convert_to_tensor(one) for one in applied if one is not None)]
 
-        with state.preserved(), no_randomness(state.model):
+        with self._session.replicas.on(0), state.preserved(), no_randomness(state.model):
             state.loss_scale.assign(LOSS_SCALE)
             results = compiler.entry(its_own if state.own_step else ours, "step", "block")(self._batch)
         return [np.asarray(result, np.float32) for result in results]
