@@ -9,7 +9,6 @@ from unittest import mock
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import masking
 from keras.src.losses import loss as keras_loss
 from keras.src.random import seed_generator
 from keras.src.trainers import data_adapters
@@ -28,8 +27,6 @@ from trainer.patching import patched
 
 data_adapter = data_adapters.get_data_adapter
 split_validation = array_slicing.train_validation_split
-get_mask = masking.get_keras_mask
-set_mask = masking.set_keras_mask
 determinism_enabled = tf_config.is_op_determinism_enabled
 disable_determinism = tf_config.disable_op_determinism
 tape_is_recording = record.could_possibly_record

@@ -21,6 +21,7 @@ class Update:
         self.state = state
         self.scaled = state.scales_loss or compiler.plan.precision == "mixed_float16"
         self._clustering = compiler.clustering
+        self._in_cpu_xla = compiler.setting.in_cpu_xla
 
     def scale(self) -> Any:
         """What the loss is multiplied by, so that float16 gradients do not underflow."""
@@ -37,6 +38,9 @@ class Update:
         gradients = [shaped_like(*pair) for pair in zip(gradients, state.model.trainable_weights, strict=True)]
         if self.scaled:
             gradients = [scaled(gradient, 1 / state.loss_scale) for gradient in gradients]
+        if self._in_cpu_xla:
+            # XLA would sum a bias's gradient from the slopes that it was made of, and keep those until now.
+            gradients = [private.xla_barrier(one) if isinstance(one, tf.Tensor) else one for one in gradients]
         # One sum per tensor is the cheapest test: an infinity or NaN anywhere survives it.
         sums = [tf.reduce_sum(_values(one)) for one in (loss, *gradients, *statistics) if one is not None]
         finite = tf.math.is_finite(tf.add_n([tf.cast(total, tf.float32) for total in sums]))

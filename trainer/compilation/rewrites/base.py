@@ -19,6 +19,10 @@ class Setting:
     regions: bool = False  # it is not, but parts of it may be
     bfloat16_products: bool = False
 
+    @property
+    def in_cpu_xla(self) -> bool:
+        return self.in_xla and self.device == "CPU"
+
     @staticmethod
     def of(plan: Plan, device: str, batch_spec: Any = None) -> "Setting":
         # XLA would compile each region anew for every length of a sequence.

@@ -13,6 +13,12 @@ from trainer.compilation.rewrites.products import project
 COSTLY = (keras.activations.gelu, keras.activations.silu, keras.activations.mish)
 
 
+def _gelu(x: tf.Tensor) -> tf.Tensor:
+    """TensorFlow's own goes by erfc, which costs three times as much as erf."""
+    wide = tf.cast(x, tf.float32)
+    return tf.cast(wide * (0.5 + 0.5 * tf.math.erf(wide * 0.5**0.5)), x.dtype)
+
+
 def _contracted_axes(layer: Any) -> int:
     """How many of the input's last axes meet the kernel's first, or 0 if the equation does anything else."""
     if isinstance(layer, keras.layers.Dense):
@@ -27,7 +33,7 @@ def _contracted_axes(layer: Any) -> int:
 def declines(layer: Any, setting: Setting) -> str | None:
     if not _contracted_axes(layer):
         return "its equation is no plain product"
-    gains_as_matrix = (setting.in_xla and setting.device == "CPU") or (setting.regions and layer.activation in COSTLY)
+    gains_as_matrix = setting.in_cpu_xla or (setting.regions and layer.activation in COSTLY)
     rank = len((layer.get_build_config() or {}).get("input_shape", ()))
     return "its input is a matrix already" if rank == 2 and not gains_as_matrix else None
 
@@ -36,9 +42,10 @@ def call(layer: Any, setting: Setting, own: Callable, inputs: Any, training: Any
     if not isinstance(inputs, tf.Tensor) or inputs.dtype != layer.compute_dtype:
         return own(inputs, training=training)
     outputs = project(inputs, layer.kernel, layer.bias, setting, _contracted_axes(layer))
+    activation = _gelu if layer.activation is keras.activations.gelu else layer.activation
     if layer.activation in COSTLY and setting.regions:
-        return recomputed(layer.activation, setting, outputs)
-    return layer.activation(outputs)
+        return recomputed(activation, setting, outputs)
+    return activation(outputs)
 
 
 REWRITE = Rewrite("flat_dense", (keras.layers.Dense, keras.layers.EinsumDense), declines, call)

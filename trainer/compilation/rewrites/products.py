@@ -28,12 +28,26 @@ def multiply(a: tf.Tensor, b: tf.Tensor, setting: Setting, transpose_b: bool = F
     return tf.raw_ops.BatchMatMulV3(x=rounded(a, setting), y=rounded(b, setting), Tout=tf.float32, adj_y=transpose_b)
 
 
+def _stored(x: tf.Tensor) -> tf.Tensor:
+    """In memory, by rows. Unless it is a vector, XLA may keep a transposed matrix where it is and change its layout."""
+    return tf.ensure_shape(tf.reshape(private.xla_barrier(tf.reshape(x, [-1])), tf.shape(x)), x.shape)
+
+
+def _stored(x: tf.Tensor) -> tf.Tensor:
+    """In memory, by rows. Unless it is a vector, XLA may keep a transposed matrix where it is and change its layout."""
+    return tf.ensure_shape(tf.reshape(private.xla_barrier(tf.reshape(x, [-1])), tf.shape(x)), x.shape)
+
+
 def multiply_transposed(a: tf.Tensor, b: tf.Tensor, setting: Setting) -> tf.Tensor:
     """`transpose(a) @ b`, for code that has its own gradient."""
     few_rows = (a.shape[0] or ROWS_WORTH_TRANSPOSING) < ROWS_WORTH_TRANSPOSING
-    if not (setting.in_xla and setting.device == "CPU") or (few_rows and not setting.bfloat16_products):
+    if not setting.in_cpu_xla or (few_rows and not setting.bfloat16_products):
         return tf.matmul(a, b, transpose_a=True)
-    return multiply(private.xla_barrier(tf.linalg.matrix_transpose(rounded(a, setting))), b, setting)
+    if a.shape[1] > b.shape[1] and not few_rows:
+        # The narrower matrix and the result are less to move than the wider one.
+        return tf.transpose(_stored(multiply_transposed(b, a, setting)))
+    # It is rounded afterwards: XLA transposes bfloat16 by widening it, and then multiplies in float32.
+    return multiply(_stored(tf.transpose(private.xla_barrier(a))), b, setting)
 
 
 def product(a: tf.Tensor, b: tf.Tensor, setting: Setting) -> tf.Tensor:
