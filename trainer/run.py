@@ -47,11 +47,10 @@ class Run:
             if self.devices.workers > 1:
                 timeout = self.config.distribute.timeout_seconds
                 stack.enter_context(cluster.watched(self.devices.strategy, timeout, self._record_lost_worker))
-            job = make_job()
-            history = self._train(job, stack)
+            history = self._train(make_job(), stack)
             # No worker may leave while another still watches for it.
             self.devices.most(0)
-        self._finish(job)
+        self._finish()
         return history
 
     def _train(self, job: Job, stack: ExitStack) -> keras.callbacks.History:
@@ -98,8 +97,8 @@ class Run:
             self.voice.say(line)
         loop.run(observers)
         if loop.diverged and not job.model.stop_training:
-            if self.own_folder and ready.session.state.is_finite() and loop.progress.step > 1:
-                saved_model.save(job.model, self.own_folder, self.voice.say)
+            if loop.progress.step > 1:
+                self._save_model(loop)
             raise Diverged(announcements.divergence(loop))
         return callbacks.history
 
@@ -133,11 +132,14 @@ class Run:
             observers = [Profiler(self.config.profile, folder.path, self.voice, events), *observers]
         return observers
 
-    def _finish(self, job: Job) -> None:
+    def _save_model(self, loop: Loop) -> None:
+        if self.own_folder and loop.session.state.is_finite():
+            saved_model.save(loop.model, self.own_folder, self.voice.say)
+
+    def _finish(self) -> None:
         assert self.loop
         with self._recording_failure(), faults.explained(self.config, self.folder):
-            if self.own_folder and self.loop.session.state.is_finite():
-                saved_model.save(job.model, self.own_folder, self.voice.say)
+            self._save_model(self.loop)
             self._record("diverged" if self.loop.diverged else "finished")
         for line in announcements.closing(self.loop, time.monotonic() - self._began, self.folder):
             self.voice.say(line)

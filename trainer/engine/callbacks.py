@@ -14,6 +14,8 @@ BATCH_HOOKS = {
     True: ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end"),
     False: ("on_test_batch_begin", "on_test_batch_end"),
 }
+# The step stops at the first loss that is not finite, so TerminateOnNaN sees it at the end of a block.
+CONTENT_WITH_BLOCKS = (keras.callbacks.ProgbarLogger, keras.callbacks.TerminateOnNaN)
 # What Keras's own callbacks remember from one epoch to the next.
 MEMORY = ("wait", "best", "best_epoch", "stopped_epoch", "cooldown_counter", "best_weights", "history", "epoch")
 
@@ -32,9 +34,7 @@ def needs_batches(callback: keras.callbacks.Callback, training: bool) -> bool:
 def _rests_between_epochs(callback: keras.callbacks.Callback) -> bool:
     if isinstance(callback, keras.callbacks.TensorBoard):
         return callback.update_freq == "epoch" and not private.profiles_batches(callback)
-    # The step stops at the first loss that is not finite, so TerminateOnNaN sees it at the end of a block.
-    coarse = (keras.callbacks.ProgbarLogger, keras.callbacks.TerminateOnNaN)
-    return isinstance(callback, coarse) or getattr(callback, "save_freq", None) == "epoch"
+    return isinstance(callback, CONTENT_WITH_BLOCKS) or getattr(callback, "save_freq", None) == "epoch"
 
 
 class Callbacks(Observer):
@@ -43,8 +43,7 @@ class Callbacks(Observer):
         self.history = model.history
         everyone = self.list.callbacks
         self.per_batch = {phase: [one for one in everyone if needs_batches(one, phase)] for phase in BATCH_HOOKS}
-        coarse = (keras.callbacks.ProgbarLogger, keras.callbacks.TerminateOnNaN)
-        self._hears_blocks = bool(self.per_batch[True]) or any(isinstance(one, coarse) for one in everyone)
+        self._hears_blocks = bool(self.per_batch[True]) or any(isinstance(one, CONTENT_WITH_BLOCKS) for one in everyone)
         self._recalled: list[dict[str, Any]] = []
 
     def most_steps(self, training: bool) -> float:

@@ -10,6 +10,11 @@ from trainer.engine.replicas import OneReplica
 from trainer.engine.step import Step
 
 
+def losses_in(logs: dict[str, Any]) -> list[tf.Tensor]:
+    """Only their names tell a step's losses from its other results."""
+    return [tf.reduce_mean(tf.cast(value, tf.float32)) for key, value in logs.items() if "loss" in key]
+
+
 class OwnStep(Step):
     def __init__(self, compiler: Compiler, replicas: OneReplica, training: bool, batch_rows: int) -> None:
         super().__init__(compiler, replicas, training, 1, batch_rows)
@@ -35,5 +40,5 @@ class OwnStep(Step):
             scalars = tf.distribute.get_replica_context().all_reduce("MEAN", scalars)
         if self.training or replica == 0:
             self.keep_returned(scalars)
-        losses = [value for key, value in scalars.items() if "loss" in key]
+        losses = losses_in(scalars)
         return self.update.count(tf.math.is_finite(tf.add_n(losses))) if self.training and losses else tf.constant(True)

@@ -14,6 +14,7 @@ from trainer.compilation.compiler import Compiler
 from trainer.compilation.plan import Plan
 from trainer.devices import Devices
 from trainer.engine.batches import map_present
+from trainer.engine.own_step import losses_in
 from trainer.engine.replicas import OneReplica
 from trainer.engine.step import Step
 from trainer.patching import patched
@@ -91,8 +92,7 @@ class Checker:
                 for optimizer in state.optimizers:
                     stack.enter_context(patched(optimizer, apply=lambda gradients, *_, **__: applied.extend(gradients)))
                 logs = state.model.train_step(batch) or {}
-            losses = [tf.cast(tf.reduce_mean(value), tf.float32) for key, value in logs.items() if "loss" in key]
-            return [tf.reduce_sum(losses), *(tf.convert_to_tensor(one) for one in applied if one is not None)]
+            return [tf.reduce_sum(losses_in(logs)), *(tf.convert_to_tensor(one) for one in applied if one is not None)]
 
         with self._session.replicas.on(0), state.preserved(), no_randomness(state.model):
             state.loss_scale.assign(LOSS_SCALE)

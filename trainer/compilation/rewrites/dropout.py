@@ -28,7 +28,7 @@ def call(layer: Any, _: Setting, own: Callable, inputs: Any, training: Any = Fal
         [(count * dtype.size + 3) // 4], layer.seed_generator.next(), None, None, tf.uint32
     )
     draws = tf.reshape(tf.reshape(tf.bitcast(words, dtype), [-1])[:count], tf.shape(inputs))
-    return tf.where(draws >= dropped, inputs * (levels / (levels - dropped)), tf.zeros([], inputs.dtype))
+    return inputs * (tf.cast(draws >= dropped, inputs.dtype) * (levels / (levels - dropped)))
 
 
 REWRITE = Rewrite("thrifty_dropout", (keras.layers.Dropout,), declines, call)

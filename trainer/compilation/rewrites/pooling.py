@@ -1,4 +1,7 @@
-"""Max pooling before the ReLU and bias that precede it. They commute, and pooling leaves less to work on."""
+"""The gradients of a bias and ReLU, taken after the max pooling that follows them, which leaves less to work on.
+
+The forward pass stays as it is, since TensorFlow fuses those two into the convolution.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,17 +24,35 @@ def _made_by(tensor: Any, *kinds: str) -> bool:
     return inside and tensor.op.type in kinds
 
 
-def call(layer: Any, _: Setting, own: Callable, inputs: Any) -> Any:
-    """The ops that are stepped over stay in the graph, and are pruned unless something else reads them."""
-    if not _made_by(inputs, "Relu"):
-        return own(inputs)
-    before = inputs.op.inputs[0]
+@tf.custom_gradient
+def _straight_through(product: tf.Tensor, activated: tf.Tensor) -> tuple:
+    return activated, lambda slope: (slope, None)
+
+
+@tf.custom_gradient
+def _as_if_activated(pooled: tf.Tensor, bias: tf.Tensor) -> tuple:
+    def gradient(slope: tf.Tensor) -> tuple:
+        slope = tf.raw_ops.ReluGrad(gradients=slope, features=pooled)
+        return slope, tf.reshape(tf.raw_ops.BiasAddGrad(out_backprop=slope), bias.shape)
+
+    return pooled, gradient
+
+
+def _product_and_bias(before: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    channels = before.shape[-1]
     if _made_by(before, "AddV2", "BiasAdd"):
         product, bias = before.op.inputs
-        per_channel = bias.shape.is_fully_defined() and bias.shape.num_elements() == bias.shape[-1:].num_elements()
+        per_channel = bias.shape[-1:] == [channels] and bias.shape.num_elements() == channels
         if per_channel and product.shape.as_list() == before.shape.as_list():
-            return tf.nn.relu(own(product) + bias)
-    return tf.nn.relu(own(before))
+            return product, bias
+    return before, tf.zeros(channels, before.dtype)
+
+
+def call(layer: Any, _: Setting, own: Callable, inputs: Any) -> Any:
+    if not (_made_by(inputs, "Relu") and inputs.dtype.is_floating and inputs.shape[-1]):
+        return own(inputs)
+    product, bias = _product_and_bias(inputs.op.inputs[0])
+    return _as_if_activated(own(_straight_through(product, tf.stop_gradient(inputs))), bias)
 
 
 REWRITE = Rewrite("pool_first", KINDS, declines, call)
