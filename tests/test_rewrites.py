@@ -169,10 +169,14 @@ def test_dropout_has_the_rate_and_keeps_the_mean(rate, reach):
     model = keras.Sequential([keras.Input((333,)), layers.Dropout(rate, seed=0)])
     plan = Plan(xla_reach=reach, rewrites=("thrifty_dropout",))
     entry = Compiler(model, plan, rewrites.Setting.of(plan, "CPU")).entry(lambda x, on: model(x, training=on), "step")
-    outputs = entry(tf.ones((301, 333)), True).numpy()
+    outputs = entry(tf.ones((302, 333)), True).numpy()
     assert np.unique(outputs) == pytest.approx([0, 1 / (1 - rate)], rel=1e-4)
     assert np.mean(outputs == 0) == pytest.approx(rate, abs=0.005)
-    assert abs(np.corrcoef(outputs.ravel()[:-1], outputs.ravel()[1:])[0, 1]) < 0.02
+    first, second = outputs.ravel(), entry(tf.ones((302, 333)), True).numpy().ravel()
+    # Independent of the neighbours at any distance, and of the next mask however it is shifted.
+    first, second = (np.fft.rfft((one - one.mean()) / one.std()) for one in (first, second))
+    for products in (np.fft.irfft(first * first.conj())[1:], np.fft.irfft(first * second.conj())):
+        assert np.abs(products).max() / outputs.size < 0.02
     assert entry(tf.ones((2, 333)), False).numpy().min() == 1
 
 

@@ -1,5 +1,5 @@
-"""Dropout that draws 8 or 16 random bits per unit, where Keras draws 32. Its masks differ; their distribution is the
-same, with the rate rounded to a multiple of 2**-16."""
+"""Dropout with cheaper random numbers. Its masks differ from Keras's; their distribution is the same, with the rate
+rounded to a multiple of 2**-16."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from trainer import private
 from trainer.compilation.rewrites.base import Rewrite, Setting
 
 
@@ -18,17 +19,35 @@ def declines(layer: Any, setting: Setting) -> str | None:
     return None if 0.01 <= layer.rate <= 0.99 else "its rate is too near 0 or 1"
 
 
-def call(layer: Any, _: Setting, own: Callable, inputs: Any, training: Any = False) -> Any:
+def _words(count: Any, seed: tf.Tensor) -> tf.Tensor:
+    return tf.random.stateless_uniform([count], seed, None, None, tf.uint32)
+
+
+def _sliced(count: tf.Tensor, seed: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Two or four draws from each word, where Keras makes one."""
+    return tf.reshape(tf.bitcast(_words((count * dtype.size + 3) // 4, seed), dtype), [-1])[:count]
+
+
+def _hashed(count: tf.Tensor, seed: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Each unit's index, through two keyed rounds of MurmurHash3's finaliser. XLA vectorises this and fuses it into
+    its neighbours, while its Philox runs a word at a time and takes longer than the rest of a transformer."""
+    bits = tf.cast(tf.range(count), tf.uint32)
+    for key in tf.unstack(private.xla_barrier(_words(2, seed))):
+        bits ^= key
+        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+            bits = (bits ^ tf.bitwise.right_shift(bits, shift)) * factor
+    return tf.cast(tf.bitwise.right_shift(bits, 32 - 8 * dtype.size), tf.int32)
+
+
+def call(layer: Any, setting: Setting, own: Callable, inputs: Any, training: Any = False) -> Any:
     if not (training and layer.rate and isinstance(inputs, tf.Tensor)):
         return own(inputs, training=training)
     dtype = tf.uint8 if float(layer.rate * 256).is_integer() else tf.uint16
     levels = 256**dtype.size
-    dropped, count = round(layer.rate * levels), tf.size(inputs)
-    words = tf.random.stateless_uniform(
-        [(count * dtype.size + 3) // 4], layer.seed_generator.next(), None, None, tf.uint32
-    )
-    draws = tf.reshape(tf.reshape(tf.bitcast(words, dtype), [-1])[:count], tf.shape(inputs))
-    return inputs * (tf.cast(draws >= dropped, inputs.dtype) * (levels / (levels - dropped)))
+    dropped = round(layer.rate * levels)
+    draws = (_hashed if setting.in_xla else _sliced)(tf.size(inputs), layer.seed_generator.next(), dtype)
+    kept = tf.cast(tf.reshape(draws, tf.shape(inputs)) >= dropped, inputs.dtype)
+    return inputs * (kept * (levels / (levels - dropped)))
 
 
 REWRITE = Rewrite("thrifty_dropout", (keras.layers.Dropout,), declines, call)
