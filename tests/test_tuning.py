@@ -1,6 +1,7 @@
 """The tuner's decisions. Where one depends on time, the times are given, not measured."""
 
 import json
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,11 +12,15 @@ from keras import layers
 from support import *
 
 from trainer.compilation import rewrites
+from trainer.compilation.plan import Plan
 from trainer.config.loading import compose
 from trainer.devices import hardware, select
 from trainer.engine.loop import Schedule
+from trainer.engine.step import Step
 from trainer.job import Job, prepare
 from trainer.tuning import race
+from trainer.tuning.candidates import Space
+from trainer.tuning.checking import Checker
 from trainer.tuning.choice import choose
 
 LONG = 10**8
@@ -176,3 +181,32 @@ def test_tune_prints_every_candidate_and_overrides_that_pin_the_winner(cli):
     )
     assert summary("run")["effective"]["xla_reach"] == winner["plan"]["xla_reach"]
     assert "(remembered)" in cli("model.widths=[8]", "train.batch_size=479").out
+
+
+def test_the_plans_that_lost_are_freed(times, monkeypatch):
+    graphs, keep = [], Step._keep_graph
+
+    def noting(step):
+        keep(step)
+        graphs.append(weakref.ref(tf.compat.v1.get_default_graph()))
+
+    monkeypatch.setattr(Step, "_keep_graph", noting)
+    times[None] = 1.0
+    model = classifier(layers.LayerNormalization())
+    choice = chosen(model)
+    assert choice.trials[0].plan.rewrites and choice.trials[0].verdict.startswith("dropped")
+    assert graphs[0]() is None
+
+
+def test_a_model_that_rounding_alone_moves_is_allowed_to_deviate():
+    def allowed(depth):
+        keras.utils.set_random_seed(0)
+        # Each of these layers multiplies a small error by about two.
+        model = classifier(
+            *(layers.Lambda(lambda x: 2 * x * x - 1) if n else layers.Activation("tanh") for n in range(depth))
+        )
+        config, (x, y) = compose([], "fit"), classes(32)
+        ready = prepare(config, Job(model, {"x": x, "y": y}, None, Schedule(1)), select(config.distribute))
+        return Checker(Space(config.compile, ready)).allows(Plan(), deviation=0.1)
+
+    assert (allowed(2), allowed(22)) == (False, True)

@@ -2,6 +2,7 @@
 
 import random
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -19,7 +20,7 @@ from tensorflow.python.autograph.operators import control_flow as autograph_oper
 from tensorflow.python.client import device_lib
 from tensorflow.python.eager import context, record
 from tensorflow.python.framework import config as tf_config
-from tensorflow.python.framework import op_callbacks
+from tensorflow.python.framework import op_callbacks, ops
 from tensorflow.python.grappler import tf_optimizer
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
@@ -214,6 +215,21 @@ def watching_ops(callback: Callable[[str, tuple, dict[str, Any], tuple], None]) 
 def autograph_loops(while_loop: Callable) -> Any:
     """Have AutoGraph build its loops with this function."""
     return patched(autograph_operators, while_loop=types.SimpleNamespace(while_loop=while_loop))
+
+
+def custom_gradient(function: Callable) -> Callable:
+    """`tf.custom_gradient`, whose registry would keep every graph alive. Here the op owns its gradient function."""
+
+    def differentiable(*inputs: tf.Tensor) -> Any:
+        outputs = tf.custom_gradient(function)(*inputs)
+        if tf.is_symbolic_tensor(first := tf.nest.flatten(outputs)[0]):
+            entry = ops._gradient_registry._registry[first.op.get_attr("_gradient_op_type").decode()]
+            first.op.owned_gradient = entry["type"]
+            owned: Any = weakref.ref(entry["type"])
+            entry["type"] = lambda *arguments: owned()(*arguments)
+        return outputs
+
+    return differentiable
 
 
 def xla_barrier(tensor: tf.Tensor) -> tf.Tensor:

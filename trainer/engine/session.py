@@ -1,5 +1,6 @@
 """A model made ready for some devices and data. It is kept with the model, so a second `fit` compiles nothing."""
 
+import gc
 from dataclasses import replace
 from typing import Any
 
@@ -107,7 +108,9 @@ class Session:
     def keep_only(self, plan: Plan) -> None:
         """Free the plans that lost a race."""
         plan = replace(plan, steps_per_execution=None)
-        self._programs = {key: one for key, one in self._programs.items() if one.plan == plan}
+        if any(one.plan != plan for one in self._programs.values()):
+            self._programs = {key: one for key, one in self._programs.items() if one.plan == plan}
+            gc.collect()  # a graph is full of cycles
 
 
 def _key(model: keras.Model, devices: Devices, accumulation: int) -> tuple:

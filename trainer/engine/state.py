@@ -48,9 +48,15 @@ def _only_build(optimizer: keras.Optimizer, gradients: Any, trainable_variables:
         optimizer.build(list(trainable_variables))
 
 
+def _compact(value: Any) -> np.ndarray:
+    """A fresh optimizer's state is twice the model's size, and all zeros."""
+    value = np.asarray(value)
+    return value if value.dtype == object or value.any() else np.broadcast_to(np.zeros([], value.dtype), value.shape)
+
+
 @contextmanager
 def preserved(variables: Sequence[keras.Variable]) -> Iterator[None]:
-    values = [variable.numpy() for variable in variables]
+    values = [_compact(variable.numpy()) for variable in variables]
     try:
         yield
     finally:
@@ -62,7 +68,7 @@ class State:
     def __init__(self, model: keras.Model, sample: Any, eager: bool) -> None:
         self.model = model
         self._eager = eager
-        self.flops_per_example = 0.0
+        self.flops_per_example = self.convolution_share = 0.0
         self.convolves = any("Conv" in type(layer).__name__ for layer in private.layers_of(model))
         self.own_step = has_own(model, "train_step")
         with model.distribute_strategy.scope():
@@ -100,6 +106,7 @@ class State:
                 y_pred = private.call_model(model, x, training=False)
             self.flops_per_example = flops.PASSES_PER_STEP * counts.total() / int(rows_of(x))
             self.convolves = any("Conv" in op for op in counts)
+            self.convolution_share = sum(counts[op] for op in counts if "Conv" in op) / max(counts.total(), 1)
             if not all(layer.built for layer in private.layers_of(model)):
                 with self._leaving_no_trace():
                     private.call_model(model, x, training=True)
@@ -167,11 +174,16 @@ class State:
     def variables(self) -> list[keras.Variable]:
         return _distinct([*keras.tree.flatten(self.groups()), *self.settled])
 
-    def preserved(self) -> Any:
-        """Puts everything back afterwards, also plain TensorFlow variables that the user's layers hold."""
+    def preserved(self, updates: bool = True) -> Any:
+        """Puts everything back afterwards, also plain TensorFlow variables that the user's layers hold.
+
+        Without `updates`, there is no need to copy the weights and the optimizer.
+        """
+        updated = set() if updates else set(map(id, [*self.model.trainable_weights, *self.groups()["optimizer"]]))
+        changing = [variable for variable in self.variables() if id(variable) not in updated]
         held = [value for layer in private.layers_of(self.model) for value in vars(layer).values()]
         held = [value.state if isinstance(value, tf.random.Generator) else value for value in held]
-        return preserved([*self.variables(), *(value for value in held if isinstance(value, tf.Variable))])
+        return preserved(changing + [value for value in held if isinstance(value, tf.Variable)])
 
     def settle(self) -> None:
         for settled, statistic in zip(self.settled, self.statistics, strict=True):

@@ -105,16 +105,17 @@ class Space:
         return sorted(kept, key=lambda plan: (guess.index(plan.xla_reach), self.precisions.index(plan.precision)))
 
     def _is_second_best(self, plan: Plan, possible: list[Plan]) -> bool:
-        """A close relative is nearly always faster, so this one waits for the second round, or for `trainer tune`."""
-        if plan.xla_reach == "step" and self.device == "CPU" and replace(plan, xla_reach="block") in possible:
-            return True
+        """A close relative is nearly always faster, so only `trainer tune` tries this one."""
+        if plan.xla_reach == "step" and self.device == "CPU":
+            # XLA's convolutions are slower than oneDNN's.
+            convolutional = self.session.state.convolution_share > 0.5 and None in self.reaches
+            if convolutional or replace(plan, xla_reach="block") in possible:
+                return True
         return plan.precision == "mixed_bfloat16" and replace(plan, precision="bfloat16_products") in possible
 
     def variations(self, plan: Plan) -> list[Plan]:
-        """The leader with one thing changed."""
+        """The leader less its rewrites, and less each of them."""
         found = [replace(plan, rewrites=())] if self.rewrites_are_open else []
-        if plan.xla_reach == "block" and "step" in self.reaches:
-            found.append(replace(plan, xla_reach="step"))
         if self.rewrites_are_open:
             found += [replace(plan, rewrites=tuple(n for n in plan.rewrites if n != name)) for name in plan.rewrites]
         return [one for one in dict.fromkeys(found) if one != plan and not self.ruled_out(one)]

@@ -16,6 +16,7 @@ from trainer.devices import Devices
 from trainer.engine.batches import map_present
 from trainer.engine.own_step import losses_in
 from trainer.engine.replicas import OneReplica
+from trainer.engine.state import preserved
 from trainer.engine.step import Step
 from trainer.patching import patched
 from trainer.tuning.candidates import Space
@@ -24,6 +25,8 @@ from trainer.tuning.candidates import Space
 TOLERANCES = {"float32": 0.02, "tf32": 0.1, "16 bits": 0.5}
 # A gradient this much smaller than all of them together may be nothing but rounding.
 NEGLIGIBLE = 0.02
+ROUNDING = 4 * float(np.finfo(np.float32).eps)
+REFERENCE = Plan(run_eagerly=True)
 LOSS_SCALE = 256.0  # low enough not to overflow on the first try
 
 
@@ -59,16 +62,30 @@ class Checker:
         rows = -(-feed.batch_rows // self._session.devices.replicas)
         self._batch = map_present(lambda leaf: leaf[:rows], feed.sample) if rows < feed.batch_rows else feed.sample
 
-    def tolerance(self, plan: Plan) -> float:
+    def allows(self, plan: Plan, deviation: float) -> bool:
         if (plan.precision or precision.own_precision(self._session.model)) not in ("float32", "float64"):
-            return TOLERANCES["16 bits"]
+            return deviation <= TOLERANCES["16 bits"]
         tf32 = self._space.device == "GPU" and tf.config.experimental.tensor_float_32_execution_enabled()
-        return TOLERANCES["tf32" if tf32 else "float32"]
+        return deviation <= TOLERANCES["tf32" if tf32 else "float32"] or (
+            deviation <= TOLERANCES["16 bits"] and deviation <= 3 * self._sensitivity()
+        )
 
     def deviation(self, plan: Plan) -> float:
-        """The largest relative error, among the loss and each weight's gradient."""
         # The reference is taken anew each time, since rehearsals in between move the weights.
-        (loss, *gradients), (own_loss, *own_gradients) = self._results(Plan(run_eagerly=True)), self._results(plan)
+        return self._difference(self._results(REFERENCE), self._results(plan))
+
+    def _sensitivity(self) -> float:
+        """How far the reference itself moves when each weight is off by a rounding. In a very deep net that is far."""
+        exact, weights = self._results(REFERENCE), self._session.model.trainable_weights
+        random = np.random.default_rng(0)
+        with self._session.replicas.on(0), preserved(weights):
+            for weight in weights:
+                weight.assign(weight.numpy() * (1 + ROUNDING * random.standard_normal(weight.shape)))
+            return self._difference(exact, self._results(REFERENCE))
+
+    def _difference(self, reference: list[np.ndarray], other: list[np.ndarray]) -> float:
+        """The largest relative error, among the loss and each weight's gradient."""
+        (loss, *gradients), (own_loss, *own_gradients) = reference, other
         floor = NEGLIGIBLE * np.linalg.norm([np.linalg.norm(gradient) for gradient in gradients]) + 1e-12
         errors = [abs(own_loss - loss) / (abs(loss) + 1e-6)] + [
             np.linalg.norm(own - gradient) / (np.linalg.norm(gradient) + floor)
@@ -94,7 +111,7 @@ class Checker:
                 logs = state.model.train_step(batch) or {}
             return [tf.reduce_sum(losses_in(logs)), *(tf.convert_to_tensor(one) for one in applied if one is not None)]
 
-        with self._session.replicas.on(0), state.preserved(), no_randomness(state.model):
+        with self._session.replicas.on(0), state.preserved(updates=state.own_step), no_randomness(state.model):
             state.loss_scale.assign(LOSS_SCALE)
             results = compiler.entry(its_own if state.own_step else ours, "step", "block")(self._batch)
         return [np.asarray(result, np.float32) for result in results]

@@ -123,12 +123,9 @@ def _search(race: Race, timed: bool) -> tuple[Trial, bool]:
     if not (timed and race.can_afford_another()):
         return race.running[0], False
     for stage in (lambda: first_round, lambda: space.variations(race.leader().plan)):
-        entered = len(race.trials)
         for plan in stage():
             if plan not in race.trials and race.can_afford_another():
-                race.enter(plan)
-        if len(race.trials) > entered:
-            race.rounds()
+                race.challenge(plan)
     while True:
         _enter_until_one_runs(race, first_round + fallbacks, timed)
         leader = race.leader()

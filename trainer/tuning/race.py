@@ -90,30 +90,40 @@ class Race:
     def running(self) -> list[Trial]:
         return [trial for trial in self.trials.values() if trial.compile_seconds is not None and not trial.verdict]
 
-    def rounds(self) -> None:
-        """In turns, so that a noisy moment slows all alike."""
-        for done in range(ROUNDS):
+    def rounds(self, count: int = ROUNDS) -> None:
+        """In turns, so that a noisy moment slows all alike. Times from before count only to size the turns."""
+        times: dict[Plan, list[float]] = {trial.plan: [] for trial in self.running}
+        for done in range(count):
             best = min(trial.step_ms or math.inf for trial in self.running)
             for trial in self.running:
                 assert trial.step_ms
-                # Before any round, a time rests on a few cold steps.
-                if trial.step_ms < (CONTENDING if done else HOPELESS) * best:
+                if done < 2 or trial.step_ms < CONTENDING * best:
                     updates = max(round(ROUND_SECONDS * 1e3 / trial.step_ms / self.session.accumulation), 1)
-                    trial.step_ms = min(trial.step_ms, self._step_ms(trial.plan, updates * self.session.accumulation))
+                    times[trial.plan].append(self._step_ms(trial.plan, updates * self.session.accumulation))
+                    trial.step_ms = min(times[trial.plan])
+
+    def challenge(self, plan: Plan) -> None:
+        """A plan against the leader. The loser is freed, since each compiled plan holds memory."""
+        if not self.enter(plan).verdict:
+            self.rounds()
+        leader = self.leader()
+        for trial in self.running:
+            trial.verdict = "" if trial is leader else "dropped: no better than the leader"
+        self.session.keep_only(leader.plan)
 
     def can_afford_another(self) -> bool:
         """Within the budget, with time left for the rounds and for checking the winner."""
         step = min(trial.step_ms or math.inf for trial in self.running) / 1e3
         compiles = [trial.compile_seconds or 0.0 for trial in self.running]
-        rounds = ROUNDS * max(ROUND_SECONDS, step) * (len(self.running) + 1)
+        rounds = 2 * ROUNDS * max(ROUND_SECONDS, step)
         # The run would have compiled one plan anyway.
-        needed = time.monotonic() - self._began - min(compiles) + 2.5 * max(compiles) + rounds
+        needed = time.monotonic() - self._began + 1.5 * max(compiles) + rounds
         return not self.session.devices.most(self._stopped() or needed > BUDGET_SHARE * self.space.steps * step)
 
     def check(self, trial: Trial) -> None:
         if trial.deviation is None:
             trial.deviation = self._checker.deviation(trial.plan)
-            if trial.deviation > self._checker.tolerance(trial.plan):
+            if not self._checker.allows(trial.plan, trial.deviation):
                 trial.verdict = "out: its gradients differ from the reference"
 
     def leader(self) -> Trial:

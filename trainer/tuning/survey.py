@@ -4,7 +4,7 @@ from trainer.compilation.plan import Plan
 from trainer.devices import hardware
 from trainer.tuning.candidates import Space
 from trainer.tuning.choice import require_possible
-from trainer.tuning.race import Race, Trial
+from trainer.tuning.race import ROUNDS, Race, Trial
 
 PROCESS_MARGIN = 0.1  # processes cannot take turns, so noise weighs more
 
@@ -49,8 +49,7 @@ def time_alone(space: Space, choices: dict) -> Trial:
     with race.leaving_no_trace():
         trial = race.enter(space.base.with_measured(choices))
         if race.running:
-            for _ in range(3):
-                race.rounds()
+            race.rounds(3 * ROUNDS)
             race.check(trial)
     return trial
 

@@ -72,7 +72,7 @@ def with_gradient(forward: Callable, backward: Callable, plain: Callable, *input
     What `forward` keeps is constant to a tape, so a gradient of the gradient is taken through `plain` instead.
     """
 
-    @tf.custom_gradient
+    @private.custom_gradient
     def differentiable(*inputs: tf.Tensor) -> tuple[Any, Callable]:
         # A tape that watched the inputs would make a region store every step of its own gradient.
         outputs, kept = forward(*map(tf.stop_gradient, inputs))

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from trainer import private
 from trainer.compilation.rewrites.base import Rewrite, Setting
 
 KINDS = (keras.layers.MaxPool1D, keras.layers.MaxPool2D, keras.layers.MaxPool3D)
@@ -24,12 +25,12 @@ def _made_by(tensor: Any, *kinds: str) -> bool:
     return inside and tensor.op.type in kinds
 
 
-@tf.custom_gradient
+@private.custom_gradient
 def _straight_through(product: tf.Tensor, activated: tf.Tensor) -> tuple:
     return activated, lambda slope: (slope, None)
 
 
-@tf.custom_gradient
+@private.custom_gradient
 def _as_if_activated(pooled: tf.Tensor, bias: tf.Tensor) -> tuple:
     def gradient(slope: tf.Tensor) -> tuple:
         slope = tf.raw_ops.ReluGrad(gradients=slope, features=pooled)
