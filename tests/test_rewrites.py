@@ -182,6 +182,7 @@ def test_dropout_has_the_rate_and_keeps_the_mean(rate, reach):
 
 CASES = {
     "fused_layer_norm": lambda x: layers.LayerNormalization()(x),
+    "pool_first": lambda x: layers.MaxPool1D()(layers.Dense(4, "relu")(x)),
     "flat_dense": lambda x: layers.Dense(4, "gelu")(x),
     "fused_attention": lambda x: layers.MultiHeadAttention(2, 2)(x, x, use_causal_mask=True),
     "hoisted_recurrence": lambda x: layers.GRU(3)(x),
@@ -199,6 +200,18 @@ def test_in_bfloat16(name, precision, reach):
     if name == "fused_attention":  # which leaves a model under XLA alone
         precision, reach = "mixed_bfloat16", reach if reach == "update" else None
     check(name, CASES[name], [(2, 3, 4)], reach, precision=precision, tolerance=0.06)
+
+
+def test_a_masked_lstm_in_bfloat16_on_several_lanes():
+    def build(x):
+        return layers.LSTM(4, return_sequences=True)(masked(x))
+
+    check("hoisted_recurrence", build, [(17, 5, 3)], "update", precision="mixed_bfloat16", tolerance=0.06)
+
+
+@pytest.mark.parametrize("units", [2, 9])
+def test_weight_gradients_in_bfloat16_over_many_rows(units):
+    check("flat_dense", layers.Dense(units), [(300, 5)], "step", precision="bfloat16_products", tolerance=0.02)
 
 
 class Mine(layers.LayerNormalization):

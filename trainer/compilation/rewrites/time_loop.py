@@ -21,20 +21,31 @@ class TimeLoop:
     states: int
     masked: bool
     sequences: bool  # whether every step's output is wanted
+    narrow: bool = False  # whether the projections and their slopes cross the loop in bfloat16
+
+    def packed(self, x: tf.Tensor) -> tf.Tensor:
+        """XLA on a CPU widens a whole array of bfloat16 to slice or stack it, and leaves integers as they are."""
+        return tf.bitcast(tf.cast(x, tf.bfloat16), tf.uint16) if self.narrow else x
+
+    def unpacked(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.bitcast(x, tf.bfloat16) if self.narrow else x
 
     def __call__(self, projected: Any, kernel: Any, bias: Any, mask: Any, states: list) -> list[tf.Tensor]:
         """The last states, followed by every step's output if that is wanted."""
         setting, count = self.setting, self.states
+        narrow = setting.regions and setting.device == "CPU" and projected.dtype == tf.bfloat16
+        loop = replace(self, setting=replace(setting, bfloat16_products=True), narrow=True) if narrow else self
 
-        def forward(*inputs: tf.Tensor) -> tuple:
-            return region(_Forward(self), setting)(mask, *inputs)
+        def forward(projected: tf.Tensor, *rest: tf.Tensor) -> tuple:
+            return region(_Forward(loop), setting)(mask, loop.packed(projected), *rest)
 
         def backward(projected: Any, kernel: Any, _bias: Any, *rest: tf.Tensor) -> tuple:
-            of_projected, of_recurrent, of_states = region(_Backward(self), setting)(mask, kernel, *rest[count:])
-            of_recurrent = of_projected if of_recurrent is None else of_recurrent
+            stacked, of_states = region(_Backward(loop), setting)(mask, kernel, *rest[count:])
+            of_projected, of_recurrent = loop.unpacked(stacked[0]), loop.unpacked(stacked[-1])
             outputs, slopes = (tf.reshape(x, [-1, x.shape[-1]]) for x in (rest[count], of_recurrent))
             of_kernel = multiply_transposed(tf.cast(outputs, kernel.dtype), tf.cast(slopes, kernel.dtype), setting)
-            return tf.cast(of_projected, projected.dtype), of_kernel, tf.reduce_sum(slopes, 0), *of_states
+            of_bias = tf.reduce_sum(tf.cast(slopes, tf.float32), 0)
+            return tf.cast(of_projected, projected.dtype), of_kernel, of_bias, *of_states
 
         def plain(*inputs: tf.Tensor) -> list[tf.Tensor]:
             return _Forward(replace(self, setting=Setting(setting.device)))(mask, *inputs)[0]
@@ -68,7 +79,8 @@ class _Forward:
 
         def step(time: Any, states: list) -> tuple:
             recurrent = multiply(states[0], kernel, loop.setting) + bias
-            new, kept = loop.cell.forward(tf.cast(tf.gather(projected, time), tf.float32), recurrent, states)
+            now = tf.cast(loop.unpacked(tf.gather(projected, time)), tf.float32)
+            new, kept = loop.cell.forward(now, recurrent, states)
             if loop.masked:
                 new = [tf.where(tf.gather(mask, time), *pair) for pair in zip(new, states, strict=True)]
             return new, [*states, *kept]
@@ -98,7 +110,7 @@ class _Backward:
             earlier[0] = through if earlier[0] is None else earlier[0] + through
             if loop.masked:
                 earlier = [tf.where(tf.gather(mask, time), *pair) for pair in zip(earlier, later, strict=True)]
-            return earlier, [of_projected] if of_recurrent is None else [of_projected, of_recurrent]
+            return earlier, [loop.packed(one) for one in (of_projected, of_recurrent) if one is not None]
 
         of_states, stacked = _scan(step, list(slopes[:count]), keras.ops.shape(kept[0])[0], backwards=True)
-        return stacked[0], stacked[1] if len(stacked) > 1 else None, of_states
+        return stacked, of_states
