@@ -1,11 +1,10 @@
-"""Times everything around the step: whole runs, logging, data sources, resuming, and using a model.
+"""Measures what is around the step: whole runs, the tuner's choice, accuracy, logging, long runs and large arrays.
 
 Each check runs in a process and a folder of its own. Name some checks, or none for all.
 """
 
 import json
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from measuring import command, python, timed
 from models import WORKLOADS
 
 HERE = Path(__file__).resolve().parent
@@ -24,28 +24,6 @@ CHECKS = {}
 def check(function):
     CHECKS[function.__name__] = function
     return function
-
-
-def timed(function, *arguments, **named) -> float:
-    start = time.perf_counter()
-    function(*arguments, **named)
-    return time.perf_counter() - start
-
-
-def python(*arguments) -> tuple[float, float]:
-    """Seconds and peak megabytes of a fresh process."""
-    start = time.perf_counter()
-    child = subprocess.Popen(
-        [sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    )
-    _, status, usage = os.wait4(child.pid, 0)
-    if status:
-        raise SystemExit(f"failed: {arguments}")
-    return time.perf_counter() - start, usage.ru_maxrss / 1024
-
-
-def command(*overrides) -> tuple[float, float]:
-    return python("-m", "trainer", *overrides)
 
 
 def mlp_model(input_shape):
@@ -169,68 +147,56 @@ def endurance():
 
 
 @check
-def sources():
+def large_arrays():
     """From the start of the process to the end of a run of one step."""
-    import duckdb
-    import tensorflow as tf
-
-    once = ["train.steps=1", "data.validation_fraction=0"]
-    print("digits: {:.1f} s, {:.0f} MB".format(*command(*once)))
-    for rows in (100_000, 1_000_000):
-        numbers = ", ".join(f"round(random() * 100, 3) AS n{index}" for index in range(12))
-        labels = "'c' || (range % 9) AS colour, 'k' || (range % 30) AS kind, 'y' || (range % 3) AS label"
-        duckdb.sql(f"COPY (SELECT {numbers}, {labels} FROM range({rows})) TO 'table.csv'")
-        print(
-            f"CSV, {rows:,} rows of 15 columns: {{:.1f}} s, {{:.0f}} MB".format(
-                *command(*once, "data=csv", "data.path=table.csv", "data.target=label")
-            )
-        )
-    picture = tf.io.encode_jpeg(np.random.default_rng(0).integers(256, size=(128, 128, 3), dtype="uint8")).numpy()
-    for count in (1000, 10_000):
-        for number in range(count):
-            Path(f"images/{number % 4}").mkdir(parents=True, exist_ok=True)
-            Path(f"images/{number % 4}/{number}.jpg").write_bytes(picture)
-        print(
-            f"{count:,} images, one epoch: {{:.1f}} s, {{:.0f}} MB".format(
-                *command("train.epochs=1", "data=images", "data.path=images", "model.widths=[8]")
-            )
-        )
     for megabytes in (300, 3000):
         rows = megabytes * 2**20 // 4000
         np.savez("big.npz", x=np.ones((rows, 1000), "float32"), y=np.arange(rows) % 2)
-        print(
-            f"npz, {megabytes} MB: {{:.1f}} s, {{:.0f}} MB".format(
-                *command("train.steps=1", "data=npz", "data.path=big.npz")
-            ),
-            flush=True,
-        )
+        cost = command("train.steps=1", "data=npz", "data.path=big.npz")
+        print(f"npz, {megabytes} MB: {cost.seconds:.1f} s, {cost.peak_mb:.0f} MB", flush=True)
 
 
 @check
-def using():
-    """Whole processes, beside the plain Keras script that does the same."""
-    opening = "import keras, numpy as np; model = keras.saving.load_model('run/model.keras'); d = np.load('rows.npz'); "
-    x, y = MLP.data()
-    np.savez("few.npz", x=x[:640], y=y[:640])
-    command("data=npz", "data.path=few.npz", "train.epochs=1", "run_dir=run")
-    for times in (1, 10):
-        np.savez("rows.npz", x=np.tile(x[:30_000], (times, 1)), y=np.tile(y[:30_000], times))
-        scripts = {
-            "evaluate": (["data.path=rows.npz"], "model.evaluate(d['x'], d['y'], batch_size=64)"),
-            "predict": (["rows.npz"], "np.savetxt('p.csv', model.predict(d['x'], batch_size=64).argmax(1), '%d')"),
-            "export": ([], "model.export('plain')"),
-        }
-        for name, (arguments, script) in list(scripts.items())[: 3 if times == 1 else 2]:
-            ours, theirs = command(name, "run", *arguments)[0], python("-c", opening + script)[0]
-            print(f"{name}, {30_000 * times:,} rows: {ours:.1f} s, plain Keras {theirs:.1f} s", flush=True)
-    for number in range(200):
-        Path(f"many/{number}").mkdir(parents=True)
-        for name in ("summary.json", "config.yaml"):
-            Path(f"many/{number}/{name}").write_text(
-                re.sub(r"seed: 0", f"seed: {number}", Path("run", name).read_text())
-            )
-    print(f"compare, 200 runs: {command('compare', 'many')[0]:.2f} s")
-    print(f"--help: {command('--help')[0]:.2f} s")
+def full_search():
+    """The tuner's choice for 1000 epochs, timed in turns with every plan that it could have chosen."""
+    from trainer.config.loading import compose
+    from trainer.engine.loop import Schedule
+    from trainer.job import Job, prepare
+    from trainer.startup import start_tensorflow
+    from trainer.tuning.candidates import Space
+    from trainer.tuning.choice import choose
+    from trainer.tuning.race import Race
+
+    config = compose(["compile.precision=auto"], "fit")
+    devices = start_tensorflow(config)
+    for name, workload in ((name, one) for name, one in WORKLOADS.items() if one.suite == "core"):
+        data = dict(zip("xy", workload.data(), strict=True), batch_size=workload.batch_size)
+        ready = prepare(config, Job(workload.compiled(), data, None, Schedule(1000)), devices)
+        chosen, space = choose(config, ready, may_write=False).plan, Space(config.compile, ready)
+        race = Race(space, stopped=lambda: False)
+        for plan in dict.fromkeys([chosen, *space.every(), *space.variations(chosen)]):
+            if not space.ruled_out(plan):
+                race.enter(plan)
+        race.rounds(10)
+        best = min(race.running, key=lambda trial: trial.step_ms)
+        behind = race.trials[chosen].step_ms / best.step_ms - 1
+        print(f"{name}: {chosen} is {behind:.1%} behind the best of {len(race.trials)}, {best.plan}", flush=True)
+
+
+@check
+def accuracy():
+    """Fashion-MNIST over three seeds. FASHION_MNIST names the folder of its idx files."""
+    data = ["+experiment=fashion_mnist", "data=idx", f"data.path={os.environ['FASHION_MNIST']}", "compile=graph"]
+    ways = {
+        "as written": [],
+        "rewritten": ["compile.rewrites=true"],
+        "rewritten, mixed": ["compile.rewrites=true", "compile.precision=mixed_bfloat16"],
+    }
+    for number, (way, overrides) in enumerate(ways.items()):
+        runs = [Path(f"run{number}-{seed}") for seed in range(3)]
+        costs = [command(*data, *overrides, f"seed={seed}", f"run_dir={run}") for seed, run in enumerate(runs)]
+        scores = [json.loads((run / "summary.json").read_text())["metrics"]["val_accuracy"] for run in runs]
+        print(f"{way}: {np.round(scores, 4)}, mean {np.mean(scores):.4f}, {min(costs).seconds:.0f} s", flush=True)
 
 
 def main() -> None:

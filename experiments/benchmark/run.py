@@ -1,4 +1,4 @@
-"""Times `trainer.fit` beside `Model.fit`. Each contender has a process; they take turns; the best epoch counts."""
+"""Times `trainer.fit` beside its peers. Each contender has a process; they take turns; the best epoch counts."""
 
 import argparse
 import contextlib
@@ -20,12 +20,30 @@ FLAGS = {
     "fit-steps": {"steps_per_execution": 32},
     "fit-xla": {"steps_per_execution": 32, "jit_compile": True},
 }
+JAX_FLAGS = {"jax": {}, "jax-steps": {"steps_per_execution": 32}}
+PEERS = [*JAX_FLAGS, "torch", "torch-compile"]
+RATIOS = ("default fit", "its best flags", "the best peer")
 
 
 def contend(pipe, name: str, contender: str, mixed: bool, options: argparse.Namespace) -> None:
-    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    os.environ.update(TF_CPP_MIN_LOG_LEVEL="3", KERAS_BACKEND="jax" if contender in JAX_FLAGS else "tensorflow")
     if not options.verbose:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+    def report(began: float, loss: float) -> None:
+        pipe.send((time.perf_counter() - began, loss, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024))
+
+    if not contender.startswith("torch"):
+        train_keras(pipe, report, name, contender, mixed, options)
+    import pytorch
+
+    losses = pytorch.epochs(WORKLOADS[name], mixed, compiled=contender == "torch-compile")
+    while True:
+        report(time.perf_counter(), next(losses))
+        pipe.recv()
+
+
+def train_keras(pipe, report, name: str, contender: str, mixed: bool, options: argparse.Namespace) -> None:
     import keras
     import tensorflow as tf
 
@@ -38,7 +56,7 @@ def contend(pipe, name: str, contender: str, mixed: bool, options: argparse.Name
         scope = tf.distribute.MirroredStrategy([f"CPU:{index}" for index in range(options.replicas)]).scope()
     if mixed and contender != "trainer":
         keras.config.set_dtype_policy("mixed_bfloat16")
-    flags = dict(FLAGS.get(contender, {}))
+    flags = dict((FLAGS | JAX_FLAGS).get(contender, {}))
     if "steps_per_execution" in flags:
         flags["steps_per_execution"] = min(flags["steps_per_execution"], workload.steps)
     with scope:
@@ -49,8 +67,7 @@ def contend(pipe, name: str, contender: str, mixed: bool, options: argparse.Name
             self.began = time.perf_counter()
 
         def on_epoch_end(self, epoch, logs=None):
-            seconds = time.perf_counter() - self.began
-            pipe.send((seconds, float(logs["loss"]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024))
+            report(self.began, float(logs["loss"]))
             if contender == "trainer":
                 pipe.recv()
 
@@ -66,7 +83,7 @@ def contend(pipe, name: str, contender: str, mixed: bool, options: argparse.Name
 
 def race(name: str, options: argparse.Namespace) -> dict[str, dict]:
     context, entrants = multiprocessing.get_context("spawn"), {}
-    for contender in options.contenders:
+    for contender in options.contenders + PEERS * options.peers:
         for mixed in (False, True)[: 1 if options.float32_only else 2]:
             ours, theirs = context.Pipe()
             process = context.Process(target=contend, args=(theirs, name, contender, mixed, options), daemon=True)
@@ -91,28 +108,29 @@ def race(name: str, options: argparse.Namespace) -> dict[str, dict]:
     return results
 
 
-def speedups(results: dict[str, dict], precision: str) -> tuple[float, float]:
-    """Over default `fit`, and over its best flags. In the mixed class a peer may also stay in float32."""
-    times = {key: result["step_ms"] for key, result in results.items()}
-    peers = [ms for key, ms in times.items() if key.startswith("fit") and key.endswith(("float32", precision))]
-    return times["fit/float32"] / times[f"trainer/{precision}"], min(peers) / times[f"trainer/{precision}"]
+def speedups(results: dict[str, dict], precision: str) -> tuple[float, ...]:
+    """In the order of `RATIOS`. In the mixed class a peer may also stay in float32."""
+    times = {key: result["step_ms"] for key, result in results.items() if key.endswith(("float32", precision))}
+    ours, flags = times[f"trainer/{precision}"], min(ms for key, ms in times.items() if key.startswith("fit"))
+    peers = [ms for key, ms in times.items() if key.split("/")[0] in PEERS]
+    return times["fit/float32"] / ours, flags / ours, *([min(flags, *peers) / ours] if peers else [])
 
 
-def chart(ratios: dict[str, dict[str, tuple[float, float]]], path: Path) -> None:
+def chart(ratios: dict[str, dict[str, tuple[float, ...]]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure((9, 0.9 + 0.5 * len(ratios["float32"])), layout="constrained")
+    figure = Figure((9, 0.9 + 0.65 * len(ratios["float32"])), layout="constrained")
     for axes, (precision, rows) in zip(
         figure.subplots(1, len(ratios), squeeze=False, sharex=True)[0], ratios.items(), strict=True
     ):
-        for column, label in enumerate(("over default Model.fit", "over its best flags")):
-            places = [row + 0.4 * column - 0.2 for row in range(len(rows))]
-            axes.bar_label(axes.barh(places, [pair[column] for pair in rows.values()], 0.4, label=label), fmt="%.1fx")
+        for column, values in enumerate(zip(*rows.values(), strict=True)):
+            places = [row + 0.28 * (column - 1) for row in range(len(rows))]
+            axes.bar_label(axes.barh(places, values, 0.28, label=f"over {RATIOS[column]}"), fmt="%.2fx")
         axes.set(yticks=range(len(rows)), yticklabels=list(rows), title=f"Speed-up, {precision}")
         axes.axvline(1, color="grey", linewidth=0.8)
         axes.invert_yaxis()
-        axes.margins(x=0.12)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
+        axes.margins(x=0.16)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.savefig(path, dpi=90)
 
 
@@ -120,6 +138,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["core"], help="workloads, or the suites core, other and large")
     parser.add_argument("--contenders", nargs="+", default=[*FLAGS, "trainer"])
+    parser.add_argument("--peers", action="store_true", help="add PyTorch and Keras on JAX, which must be installed")
     parser.add_argument("--float32-only", action="store_true")
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--planned-epochs", type=int, default=PLANNED_EPOCHS)
@@ -131,12 +150,14 @@ def main() -> None:
     options = parser.parse_args()
     names = [name for name, workload in WORKLOADS.items() if {name, workload.suite} & set(options.names)]
     results = {name: race(name, options) for name in names}
+    if not {"fit", "trainer"} <= set(options.contenders):
+        return
     ratios = {}
     for precision in ("float32", "mixed")[: 1 if options.float32_only else 2]:
         rows = {name: speedups(results[name], precision) for name in names}
         ratios[precision] = rows | {"geometric mean": tuple(map(geometric_mean, zip(*rows.values(), strict=True)))}
-        for name, (default, best) in ratios[precision].items():
-            print(f"{precision:8} {name:18} {default:5.2f}x default fit  {best:5.2f}x its best flags")
+        for name, row in ratios[precision].items():
+            print(f"{precision:8} {name:18}", *(f"{x:5.2f}x {over} " for x, over in zip(row, RATIOS, strict=False)))
     if options.json:
         options.json.write_text(json.dumps({"results": results, "speedups": ratios}, indent=1))
     if options.chart:
