@@ -1,5 +1,6 @@
-"""Starting TensorFlow without its chatter."""
+"""Starting TensorFlow quickly, and without its chatter."""
 
+import gc
 import logging
 import os
 import re
@@ -34,11 +35,26 @@ def load_tensorflow() -> None:
     if "TF_CPP_MIN_LOG_LEVEL" in os.environ and not os.environ.get("TRAINER_QUIET"):
         return
     os.environ.update(TF_CPP_MIN_LOG_LEVEL="2", TRAINER_QUIET="1")
-    with _filtered_stderr():
+    with _filtered_stderr(), _kept_from_the_collector():
+        import keras  # noqa: F401
         import tensorflow as tf
 
         tf.get_logger().setLevel(logging.ERROR)
         tf.config.list_physical_devices()
+
+
+@contextmanager
+def _kept_from_the_collector() -> Iterator[None]:
+    """Python would search TensorFlow's modules for garbage again and again, and for a whole second at exit."""
+    if "tensorflow" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @contextmanager

@@ -88,7 +88,7 @@ class TableFile:
         filled = [sum(bool(cell and cell.strip()) for cell in row) for row in top]
         header = next((number for number, count in enumerate(filled) if count > 1), 0)
         named = {index: cell.strip() for index, cell in enumerate(top[header]) if cell and cell.strip()}
-        self._store(f"(FROM raw OFFSET {header + 1})", list(named))
+        self._store(f"(FROM raw WHERE rowid > {header})", list(named))
         self._db.execute("DROP TABLE raw")
         if len(named) > 1 and (
             again := self._row_where(" AND ".join(f"c{i} = ?" for i in (0, 1)), *list(named.values())[:2])
@@ -109,8 +109,8 @@ class TableFile:
 
     def _store(self, source: str, positions: list[int]) -> None:
         """Columns go by number from here on, so that no name from the file becomes part of a query."""
-        cells = [f"trim(CAST(#{position + 1} AS VARCHAR), ' \t\u00a0')" for position in positions]
-        picked = [f"CASE WHEN lower({cell}) NOT IN {MISSING} THEN {cell} END AS c{n}" for n, cell in enumerate(cells)]
+        cells = [f"CAST(#{position + 1} AS VARCHAR)" for position in positions]
+        picked = [f"{_tidied(cell)} AS c{n}" for n, cell in enumerate(cells)]
         self._db.execute(f"CREATE TABLE cells AS SELECT {', '.join(picked)} FROM {source}")
 
     def _row_where(self, condition: str, *parameters: Any) -> int | None:
@@ -191,6 +191,13 @@ class TableFile:
         query = f"SELECT coalesce(code, -1) AS code FROM cells LEFT JOIN seen ON {column} = value ORDER BY cells.rowid"
         codes = np.asarray(self._db.execute(query).fetchnumpy()["code"])
         return Text(codes, [row[0] for row in self._db.execute("SELECT value FROM seen ORDER BY code").fetchall()])
+
+
+def _tidied(cell: str) -> str:
+    """SQL for the cell without its padding, or NULL if it is missing. Trimming is slow, and few cells need it."""
+    trimmed = f"trim({cell}, ' \t\u00a0')"
+    is_tidy = f"ascii({cell}) BETWEEN 48 AND 57 AND ascii(right({cell}, 1)) BETWEEN 48 AND 57"
+    return f"CASE WHEN {is_tidy} THEN {cell} WHEN lower({trimmed}) NOT IN {MISSING} THEN {trimmed} END"
 
 
 def _first_lines(error: Exception) -> str:
