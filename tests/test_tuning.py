@@ -4,8 +4,10 @@ import json
 import weakref
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import keras
+import psutil
 import pytest
 import tensorflow as tf
 from keras import layers
@@ -78,6 +80,19 @@ def test_a_small_gain_does_not_outweigh_a_simpler_plan(times):
 def test_a_short_run_goes_straight_to_a_guess():
     choice = chosen(classifier(), epochs=2)
     assert (choice.how, choice.plan.jit_compile, len(choice.trials)) == ("guessed", False, 1)
+
+
+def test_no_race_is_run_when_memory_is_short(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=10**8))
+    choice = chosen(classifier())
+    assert (choice.how, len(choice.trials)) == ("guessed", 1)
+
+
+def test_xla_s_convolutions_are_not_raced_on_a_cpu(times):
+    model = keras.Sequential([keras.Input((6, 1)), layers.Conv1D(8, 3), layers.GlobalMaxPool1D(), layers.Dense(1)])
+    model.compile("sgd", "mse")
+    x, y = classes(32)
+    assert {trial.plan.xla_reach for trial in chosen(model, data=(x[..., None], y)).trials} == {None, "update"}
 
 
 def test_a_deterministic_choice_ignores_times_and_the_cache(times):

@@ -33,11 +33,6 @@ def _stored(x: tf.Tensor) -> tf.Tensor:
     return tf.ensure_shape(tf.reshape(private.xla_barrier(tf.reshape(x, [-1])), tf.shape(x)), x.shape)
 
 
-def _stored(x: tf.Tensor) -> tf.Tensor:
-    """In memory, by rows. Unless it is a vector, XLA may keep a transposed matrix where it is and change its layout."""
-    return tf.ensure_shape(tf.reshape(private.xla_barrier(tf.reshape(x, [-1])), tf.shape(x)), x.shape)
-
-
 def multiply_transposed(a: tf.Tensor, b: tf.Tensor, setting: Setting) -> tf.Tensor:
     """`transpose(a) @ b`, for code that has its own gradient."""
     few_rows = (a.shape[0] or ROWS_WORTH_TRANSPOSING) < ROWS_WORTH_TRANSPOSING
