@@ -88,6 +88,13 @@ def test_no_race_is_run_when_memory_is_short(monkeypatch):
     assert (choice.how, len(choice.trials)) == ("guessed", 1)
 
 
+@pytest.mark.parametrize(("times_held", "fits"), [(1.8, False), (2.2, True)])
+def test_a_job_s_memory_limit_counts_though_the_host_has_more(monkeypatch, times_held, fits):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=10**13))
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", str(int(times_held * psutil.Process().memory_info().rss / 1e6)))
+    assert hardware.memory_can_double() == fits
+
+
 def test_xla_s_convolutions_are_not_raced_on_a_cpu(times):
     model = keras.Sequential([keras.Input((6, 1)), layers.Conv1D(8, 3), layers.GlobalMaxPool1D(), layers.Dense(1)])
     model.compile("sgd", "mse")

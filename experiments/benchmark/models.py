@@ -1,6 +1,6 @@
 """The benchmark's models in plain Keras, and data that they can learn.
 
-The rewrites and the tuner were developed on the `core` suite. Of `other` and `large`, only `tabular_net` shaped one: dropout.
+The rewrites and the tuner were developed on the `core` suite; only the dropout rewrite also on `other`.
 """
 
 from collections.abc import Callable

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-import psutil
-
 from trainer.compilation.plan import Plan
+from trainer.devices import hardware
 from trainer.engine.program import Program
 from trainer.errors import BadInput
 from trainer.tuning.candidates import Space
@@ -121,7 +120,8 @@ class Race:
         # The run would have compiled one plan anyway.
         needed = time.monotonic() - self._began + 1.5 * max(compiles) + rounds
         too_long = needed > BUDGET_SHARE * self.space.steps * step
-        return not self.session.devices.most(self._stopped() or too_long or _short_of_memory())
+        # A race can double what the process holds, and a process that runs out of host memory is killed unasked.
+        return not self.session.devices.most(self._stopped() or too_long or not hardware.memory_can_double())
 
     def check(self, trial: Trial) -> None:
         if trial.deviation is None:
@@ -143,11 +143,6 @@ class Race:
             raise self.first_error or BadInput(NONE_AGREES)
         near = [trial for trial in among if seconds(trial) <= (1 + MARGIN) * min(map(seconds, among))]
         return min(near, key=lambda trial: (_complexity(trial.plan), seconds(trial)))
-
-
-def _short_of_memory() -> bool:
-    """A race can double what the process holds, and a process that runs out of host memory is killed unasked."""
-    return psutil.virtual_memory().available < psutil.Process().memory_info().rss
 
 
 def _reason(error: Exception) -> str:

@@ -4,7 +4,6 @@ Keras multiplies each step's input by the kernel, and adds up both kernels' grad
 all steps are projected at once, and each kernel's gradient is one product. The loop keeps only what is recurrent.
 """
 
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +14,7 @@ from trainer.compilation.rewrites.base import Rewrite, Setting
 from trainer.compilation.rewrites.cells import CELLS
 from trainer.compilation.rewrites.products import project
 from trainer.compilation.rewrites.time_loop import TimeLoop
+from trainer.devices import hardware
 
 # A step's work is too small to share among cores, so each core runs the loop on rows of its own.
 LEAST_ROWS_PER_LANE = 8
@@ -53,7 +53,7 @@ def inner_loop(
 def _lanes(rows: int | None, setting: Setting) -> Any:
     if rows is None or setting.device != "CPU":
         return 1
-    lanes = max(min(MOST_LANES, os.cpu_count() or 1, rows // LEAST_ROWS_PER_LANE), 1)
+    lanes = max(min(MOST_LANES, hardware.cores(), rows // LEAST_ROWS_PER_LANE), 1)
     return [(rows + lane) // lanes for lane in range(lanes)]
 
 
