@@ -149,6 +149,15 @@ def test_compare_shows_what_differs_and_instantiates_nothing(cli):
     assert not Path("ran").exists()
 
 
+def test_compare_names_a_model_in_place_of_the_keys_that_come_with_it(cli):
+    convnet, mlp = {"_target_": "nets.convnet", "filters": 8, "dropout": 0.5}, {"_target_": "nets.mlp", "dropout": 0.1}
+    for name, model in (("a", convnet), ("b", mlp), ("c", mlp | {"depth": 3})):
+        write_run(f"all/{name}", 1.0, 1.0, {"model": model})
+    header, _, first, *_ = (line.split() for line in cli("compare", "all").out.splitlines())
+    assert [word for word in header if word.startswith("model")] == ["model", "model.dropout", "model.depth"]
+    assert "convnet" in first
+
+
 def test_names_stay_text_in_tensorboard():
     assert not set("<>|*[") & set(text.escaped("<b>a|*[x](y)"))
 

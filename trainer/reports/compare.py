@@ -82,9 +82,30 @@ def _plan(effective: dict[str, Any]) -> str:
     return f"XLA {effective.get('xla_reach') or ''}".strip() if effective.get("jit_compile") else mode
 
 
+def _columns(settings: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    """By heading. A group's `_target_` stands for the keys that merely come with it, such as a convnet's filters."""
+    values = {key: [one[key] for one in settings] for key in settings[0] if key not in SHOWN_AS_PLAN}
+    columns = {}
+    for key, column in values.items():
+        group, _, name = key.partition(".")
+        if name == "_target_":
+            short = {target: str(target).rpartition(".")[2] for target in map(str, filter(None, column))}
+            distinct = len(set(short.values())) == len(short)
+            columns[group] = [short.get(str(target)) for target in column] if distinct else column
+        elif not _comes_with(values.get(f"{group}._target_"), column):
+            columns[key] = column
+    return columns
+
+
+def _comes_with(targets: list[Any] | None, column: list[Any]) -> bool:
+    if targets is None or len({repr(value) for value in column if value is not None}) > 1:
+        return False
+    return len(set(map(repr, zip(targets, column, strict=True)))) == len(set(map(repr, targets)))
+
+
 def show(comparison: dict[str, Any]) -> None:
     runs = comparison["runs"]
-    settings = [key for key in runs[0]["settings"] if key not in SHOWN_AS_PLAN]
+    settings = _columns([run["settings"] for run in runs])
     metrics = list(dict.fromkeys(name for run in runs for name in run["metrics"] or {}))
     metrics = [name for name in metrics if name.startswith("val_")] or metrics
     timing = ["step ms", "p95 ms", "speed-up", "compile s", "break-even", "memory MB"]
@@ -93,13 +114,13 @@ def show(comparison: dict[str, Any]) -> None:
             Path(run["run"]).name,
             run["status"],
             _plan(run["effective"]),
-            *(run["settings"][key] for key in settings),
+            *(column[row] for column in settings.values()),
             *((run["step_ms"] or {}).get(key) for key in ("median", "p95")),
             *(run[key] for key in ("speedup", "compile_seconds", "break_even_steps")),
             max((run["peak_memory_mb"] or {}).values(), default=None),
             *((run["metrics"] or {}).get(name) for name in metrics),
         ]
-        for run in runs
+        for row, run in enumerate(runs)
     ]
     console = text.console()
     console.print(text.table(None, ["run", "status", "plan", *settings, *timing, *metrics], rows))
