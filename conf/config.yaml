@@ -41,7 +41,7 @@ hydra:
         trainer evaluate RUN [overrides]  score a trained model
         trainer predict RUN INPUT         write its predictions as CSV
         trainer export RUN                write it as a SavedModel or in another format
-        trainer doctor                    check devices, XLA and the profiler
+        trainer doctor [--full]           check devices, XLA and the profiler; --full trains under every plan
 
       Pick one of each group with group=option, or +experiment=option:
 

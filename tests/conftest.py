@@ -11,16 +11,41 @@ from hypothesis import HealthCheck, settings
 os.environ["KERAS_BACKEND"] = "tensorflow"
 os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 
-import tensorflow as tf
+ON_STAND_IN = "STANDIN_GPUS" in os.environ
+if ON_STAND_IN:
+    import standin  # noqa: F401
+else:
+    import tensorflow as tf
 
-# Devices can be split only once per process, so every test sees these four.
-tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
-)
-tf.config.list_logical_devices()
+    # Devices can be split only once per process, so every test sees these four.
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
+    )
+    tf.config.list_logical_devices()
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """A test marked `gpus(count, megabytes=2048)` runs again in a process that has so many stand-in GPUs."""
+    marker = pyfuncitem.get_closest_marker("gpus")
+    if marker is None or ON_STAND_IN:
+        return None
+    machine = {"STANDIN_GPUS": str(marker.args[0]), "STANDIN_MB": str(marker.kwargs.get("megabytes", 2048))}
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--basetemp", Path("inner").resolve()]
+    done = subprocess.run(
+        [*command, pyfuncitem.nodeid],
+        cwd=pyfuncitem.config.rootpath,
+        env=os.environ | machine,
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    if done.returncode or "1 passed" not in done.stdout:
+        pytest.fail(done.stdout[-8000:] + done.stderr[-2000:], pytrace=False)
+    return True
 
 
 @pytest.fixture(autouse=True)

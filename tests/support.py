@@ -9,10 +9,17 @@ import pytest
 from keras import layers
 
 import trainer
+from trainer.config.loading import compose
+from trainer.data.keras_inputs import adapted
+from trainer.devices import select
+from trainer.engine.loop import Schedule
+from trainer.job import Job, prepare
 
 REPOSITORY = Path(__file__).parent.parent
 GRAPH, XLA, EAGER = ["compile=graph"], ["compile=xla"], ["compile=eager"]
 both_modes = pytest.mark.parametrize("mode", [GRAPH, XLA], ids=["graph", "xla"])
+one_and_two_gpus = pytest.mark.parametrize("gpus", [pytest.param(n, marks=pytest.mark.gpus(n)) for n in (1, 2)])
+SPARE_THREADS = 8  # TensorFlow's pools grow a little with the load, where a leak adds several threads a step
 
 
 def reach(name):
@@ -21,6 +28,11 @@ def reach(name):
 
 def replicas(count):
     return ["distribute=mirrored", f"distribute.virtual_devices={count}"] if count > 1 else []
+
+
+def mirrored(gpus, all_reduce="one_device"):
+    """The stand-in GPU has no NCCL."""
+    return ["distribute=mirrored", f"distribute.all_reduce={all_reduce}"] if gpus > 1 else []
 
 
 def classes(rows=40, width=6, count=3):
@@ -59,6 +71,13 @@ def seeded(make, seed=0):
 
 def fit(model, *data, overrides=GRAPH, **arguments):
     return trainer.fit(model, *data, **{"verbose": 0, "shuffle": False} | arguments, overrides=overrides).history
+
+
+def prepared(model, overrides=(), data=None, batch_size=8, epochs=1):
+    """The config, and the model made ready as `trainer.fit` makes it."""
+    config, (x, y) = compose(list(overrides), "fit"), data or classes(32)
+    job = Job(model, adapted(x, y=y, batch_size=batch_size), None, Schedule(epochs))
+    return config, prepare(config, job, select(config.distribute, model))
 
 
 def assert_same_weights(model, other, tolerance=2e-5):

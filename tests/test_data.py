@@ -209,7 +209,7 @@ def image_folder():
 
 def test_images_are_augmented_by_seed_and_pass_and_a_corrupt_one_is_named():
     overrides = image_folder()
-    open_pass = load(*overrides, "data.augment=true").train.batched(16, shuffle=False)
+    open_pass = load(*overrides, "data.augment=true").train.batched(16, shuffle=False).open_pass
     first, again, second = (next(iter(open_pass(number)))[0].numpy() for number in (0, 0, 1))
     assert first.shape == (16, 8, 8, 3)
     assert np.array_equal(first, again)
@@ -240,7 +240,7 @@ def test_sequences_are_bucketed_and_padding_changes_nothing(cli, model):
     import user_project
 
     overrides = ["data=custom", "data._target_=user_project.sentences"]
-    batches = list(load(*overrides).train.batched(16, shuffle=True)(0))
+    batches = list(load(*overrides).train.batched(16, shuffle=True).open_pass(0))
     assert {x.shape[1] for x, _ in batches} == {10, 20, 39}
     assert sum(len(x) for x, _ in batches) == 240
     cli(*overrides, *model, "train.epochs=1", "run_dir=run")

@@ -233,3 +233,11 @@ def test_without_a_seed_the_order_follows_keras_s_seed_and_differs_between_calls
     first = seeded(slopes)
     assert first[0] != first[1]
     assert seeded(slopes) == first != seeded(slopes, 1)
+
+
+def test_an_op_with_no_deterministic_form_is_refused_by_name(cli):
+    command = ["model=convnet", "deterministic=true", "train.steps=2"]
+    err = cli("+experiment=xla_gpu", *command, status=2).err
+    assert "MaxPoolGrad in layer max_pooling2d" in err
+    assert "compile.xla_reach=update" in err
+    cli("+experiment=xla_gpu", *command, "compile.xla_reach=update")

@@ -22,8 +22,9 @@ LAYERS = [
     {"tuning"},
     {"job", "storage", "startup"},
     {"engine"},
-    {"compilation", "models"},
-    {"data", "devices"},
+    {"compilation", "models", "feeds"},
+    {"data"},
+    {"devices"},
     {"config", "private"},
     {"errors", "patching"},
 ]

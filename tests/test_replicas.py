@@ -230,7 +230,7 @@ def test_all_reduce_methods(way):
         (replicas(8), "trainer.start"),
         ([*replicas(2), "distribute.all_reduce=nccl"], "real GPU"),
         (["distribute=mirrored", "distribute.devices=[CPU:9]"], "no CPU:9"),
-        (["distribute=tpu"], "no TPU"),
+        (["distribute=tpu"], "no TPU.*tensorflow-tpu"),
         (["distribute=tpu", "distribute.tpu=my-node"], "grpc://"),
         (["distribute=multi_worker"], "TF_CONFIG"),
         ([*reach("block"), *replicas(2)], "xla_reach=step"),

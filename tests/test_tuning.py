@@ -15,11 +15,8 @@ from support import *
 
 from trainer.compilation import rewrites
 from trainer.compilation.plan import Plan
-from trainer.config.loading import compose
-from trainer.devices import hardware, select
-from trainer.engine.loop import Schedule
+from trainer.devices import hardware
 from trainer.engine.step import Step
-from trainer.job import Job, prepare
 from trainer.tuning import race
 from trainer.tuning.candidates import Space
 from trainer.tuning.checking import Checker
@@ -29,9 +26,7 @@ LONG = 10**8
 
 
 def chosen(model, overrides=(), epochs=LONG, data=None):
-    config, (x, y) = compose(list(overrides), "fit"), data or classes(32)
-    job = Job(model, {"x": x, "y": y, "batch_size": 8}, None, Schedule(epochs))
-    return choose(config, prepare(config, job, select(config.distribute)))
+    return choose(*prepared(model, overrides, data, epochs=epochs))
 
 
 @pytest.fixture
@@ -227,8 +222,7 @@ def test_a_model_that_rounding_alone_moves_is_allowed_to_deviate():
         model = classifier(
             *(layers.Lambda(lambda x: 2 * x * x - 1) if n else layers.Activation("tanh") for n in range(depth))
         )
-        config, (x, y) = compose([], "fit"), classes(32)
-        ready = prepare(config, Job(model, {"x": x, "y": y}, None, Schedule(1)), select(config.distribute))
+        config, ready = prepared(model, batch_size=32)
         return Checker(Space(config.compile, ready)).allows(Plan(), deviation=0.1)
 
     assert (allowed(2), allowed(22)) == (False, True)

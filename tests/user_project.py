@@ -6,6 +6,7 @@ import time
 
 import keras
 import numpy as np
+import psutil
 import tensorflow as tf
 from keras import layers
 
@@ -77,10 +78,27 @@ def growing():
     return tf.data.Dataset.from_generator(lambda: ((x[:n], y[:n]) for n in (4, 4, 4, 4, 7, 4)), output_signature=spec)
 
 
-def sentences():
+def sentences(empty=False):
     random = np.random.default_rng(0)
     x = [random.integers(1, 6, random.integers(1, 40)).tolist() for _ in range(300)]
-    return x, [row[-1] % 2 for row in x]
+    return x + [[]] * empty, [row[-1] % 2 for row in x] + [0] * empty
+
+
+def share(worker, workers, batch_size, form):
+    """Worker 0 has 24 rows, and worker 1 has 9, without the last class. Alone, a worker has their batches joined."""
+    x, y = arrays(33)
+    y[24:] = np.minimum(y[24:], 1)
+    shares = [np.arange(24), np.arange(24, 33)]
+    half = batch_size // 2
+    batches = [[rows[start : start + half] for rows in shares] for start in range(0, 24, half)]
+    own = [np.concatenate(batch) if workers == 1 else batch[worker] for batch in batches]
+    if form == "arrays":
+        rows = shares[worker] if workers > 1 else np.arange(33)
+        return ((x[rows], np.array(list("cab"))[y[rows]]),) * 2
+    picked = tf.data.Dataset.from_tensor_slices(tf.ragged.constant([rows.tolist() for rows in own if len(rows)]))
+    dataset = picked.map(lambda rows: (tf.gather(x, rows), tf.gather(y, rows)))
+    dataset = dataset if form == "counted" else dataset.filter(lambda *_: True)
+    return dataset, dataset.take(0) if form == "empty" and worker else dataset
 
 
 class Planted(layers.Layer):
@@ -133,3 +151,18 @@ class AtEpoch(keras.callbacks.Callback):
                 if name:
                     os.kill(os.getpid(), getattr(signal, name))
                     time.sleep(0.05)
+
+
+class Hang(keras.callbacks.Callback):
+    def __init__(self, worker):
+        self.worker = worker
+
+    def on_epoch_end(self, epoch, logs=None):
+        if f'"index": {self.worker}' in os.environ["TF_CONFIG"]:
+            time.sleep(1000)
+
+
+class Threads(keras.callbacks.Callback):
+    def on_epoch_end(self, epoch, logs=None):
+        with open(f"threads-{os.getpid()}", "a") as file:
+            print(psutil.Process().num_threads(), file=file)

@@ -48,6 +48,8 @@ def fit(
     import keras
 
     from trainer import private
+    from trainer.data.keras_inputs import adapted
+    from trainer.devices import on_host
     from trainer.engine.loop import Schedule
     from trainer.job import Job
     from trainer.models.assembly import adapt
@@ -63,21 +65,24 @@ def fit(
     train = config.train
     batch_size = train.batch_size or batch_size
     if validation_split and validation_data is None:
-        (x, y, sample_weight), validation_data = private.split_validation((x, y, sample_weight), validation_split)
+        with on_host():
+            (x, y, sample_weight), validation_data = private.split_validation((x, y, sample_weight), validation_split)
     validation = None
     if validation_data is not None:
         parts = zip(("x", "y", "sample_weight"), keras.utils.unpack_x_y_sample_weight(validation_data), strict=True)
-        validation = dict(parts, batch_size=validation_batch_size or batch_size, steps_per_epoch=validation_steps)
+        validation = adapted(
+            **dict(parts), batch_size=validation_batch_size or batch_size, steps_per_epoch=validation_steps
+        )
     data = {"x": x, "y": y, "sample_weight": sample_weight, "class_weight": class_weight}
+    shuffle = bool(shuffle) if train.shuffle is None else train.shuffle
     # `train.steps` alone lifts the default of one epoch.
     last_epoch = train.epochs or (None if train.steps and epochs == 1 else epochs)
     adapt(model, config.train)
     job = Job(
         model,
-        data | {"batch_size": batch_size, "steps_per_epoch": steps_per_epoch},
+        adapted(**data, shuffle=shuffle, batch_size=batch_size, steps_per_epoch=steps_per_epoch),
         validation,
         Schedule(last_epoch, train.steps, steps_per_epoch, validation_steps, validation_freq),
-        shuffle=bool(shuffle) if train.shuffle is None else train.shuffle,
         callbacks=[
             *keras.tree.flatten(getattr(callbacks, "callbacks", callbacks) or []),
             *configured_callbacks(config),

@@ -7,6 +7,8 @@ import keras
 
 from trainer.config.schema import DEFAULT_EPOCHS, Config
 from trainer.data import loading
+from trainer.data.batches import some_inputs, steps_per_pass
+from trainer.devices import Devices
 from trainer.engine.loop import Schedule
 from trainer.errors import BadInput
 from trainer.job import Job
@@ -15,26 +17,27 @@ from trainer.models.callbacks import configured_callbacks
 from trainer.models.compiling import compile_model
 
 
-def job_of(config: Config) -> Job:
+def job_of(config: Config, devices: Devices) -> Job:
     train = config.train
     if config.seed is not None:
         keras.utils.set_random_seed(config.seed)
-    examples = loading.load(config)
-    description, shuffle = examples.description, train.shuffle is not False
-    data = loading.fit_arguments(examples.train, train.batch_size, shuffle)
+    examples = loading.load(config, devices=devices)
+    description = examples.description
+    batches = loading.batched(examples, examples.train, train.batch_size, train.shuffle is not False, devices)
     validation = None
     if examples.validation is not None:
-        validation = loading.fit_arguments(examples.validation, train.batch_size, shuffle=False)
+        validation = loading.batched(examples, examples.validation, train.batch_size, False, devices)
     elif (train.patience is not None or train.keep_best) and train.monitor.startswith("val_"):
         raise BadInput(f"There is no validation data for train.monitor={train.monitor}. Set train.monitor=loss.")
 
-    model = assembly.build(config, description)
-    y_pred = assembly.check_fit(model, description, loading.some_inputs(data)) if description else None
-    assembly.adapt(model, train)
     schedule = Schedule(train.epochs or (None if train.steps else DEFAULT_EPOCHS), train.steps)
-    compile_model(model, config, description, y_pred, _updates(config, schedule, loading.steps_per_pass(data)))
+    updates = _updates(config, schedule, steps_per_pass(batches, devices))
+    model = assembly.build(config, description)
+    y_pred = assembly.check_fit(model, description, some_inputs(batches)) if description else None
+    assembly.adapt(model, train)
+    compile_model(model, config, description, y_pred, updates)
     record = asdict(description) if description else None
-    return Job(model, data, validation, schedule, shuffle, configured_callbacks(config), data_record=record)
+    return Job(model, batches, validation, schedule, configured_callbacks(config), data_record=record)
 
 
 def _updates(config: Config, schedule: Schedule, per_epoch: int | None) -> int | None:

@@ -29,3 +29,10 @@ def suggest(word: str, known: Iterable[str]) -> str:
     names = list(known)
     close = difflib.get_close_matches(word, names, n=1)
     return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(names[:40])}."
+
+
+def first_line(error: BaseException) -> str:
+    """Of the cause, which TensorFlow puts after the place where the op was defined."""
+    preamble = ("Graph execution error", "Detected at node", "File ", "<stack traces")
+    lines = (line.strip() for line in str(error).splitlines())
+    return next((line for line in lines if line and not line.startswith(preamble)), repr(error))[:200]

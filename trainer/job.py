@@ -11,24 +11,23 @@ import tensorflow as tf
 
 from trainer import private
 from trainer.config.schema import Config
-from trainer.devices import Devices
+from trainer.data.batches import Batches
+from trainer.devices import Devices, cudnn
 from trainer.engine import identity
-from trainer.engine.feed import Feed, Position
-from trainer.engine.inputs import feed_for
 from trainer.engine.loop import Schedule
 from trainer.engine.session import Session
-from trainer.engine.state import optimizers_of
+from trainer.engine.variables import optimizers_of
 from trainer.errors import BadInput
+from trainer.feeds import Feed, Position, feed_for
 from trainer.models.hooks import has_own
 
 
 @dataclass
 class Job:
     model: keras.Model
-    train: dict[str, Any]  # `Model.fit`'s arguments about data: x, y, sample_weight, batch_size and so on
-    validation: dict[str, Any] | None
+    train: Batches
+    validation: Batches | None
     schedule: Schedule
-    shuffle: bool = True
     callbacks: list[Any] = field(default_factory=list)
     initial_epoch: int = 0
     data_record: dict[str, Any] | None = None  # how raw files became inputs, to be saved with the model
@@ -53,18 +52,20 @@ class Prepared:
 def prepare(config: Config, job: Job, devices: Devices, seed: int | None = None) -> Prepared:
     seed = seed if seed is not None else config.seed
     seed = devices.from_chief(_seed_from_keras(job.model) if seed is None else seed)
-    feed = feed_for(devices, seed=seed if job.shuffle else None, **job.train)
+    feed = feed_for(job.train, devices, seed)
     feed.position = Position(passes=job.initial_epoch)
     if job.schedule.steps_per_epoch is None and feed.endless:
         if job.schedule.steps is None:
             raise BadInput("The data never ends, so an epoch has no length. Set steps_per_epoch or train.steps.")
         job.schedule = replace(job.schedule, steps_per_epoch=job.schedule.steps)
-    validation = feed_for(devices, seed=None, **job.validation) if job.validation else None
+    validation = feed_for(job.validation, devices) if job.validation else None
     if validation and validation.endless and job.schedule.validation_steps is None:
         raise BadInput("The validation data never ends. Set validation_steps.")
-    for one in filter(None, (feed, validation)) if devices.workers > 1 else ():
+    feeds = [one for one in (feed, validation) if one]
+    for one in feeds if devices.workers > 1 else ():
         _check_workers_read_alike(one, devices)
     session = Session.of(job.model, devices, feed, _accumulation(config, job.model), bool(config.compile.run_eagerly))
+    session.cudnn_refusal = _cudnn_refusal(job.model, feeds, devices)
     session.state.skipped_in_a_row.assign(0)
     session.replicas.push()
     planned = job.schedule.planned_steps(feed.steps, job.initial_epoch)
@@ -80,12 +81,27 @@ def _seed_from_keras(model: keras.Model) -> int:
 
 
 def _check_workers_read_alike(feed: Feed, devices: Devices) -> None:
-    """Each worker reads every batch and takes its own rows, so all must see the same batches."""
-    mine = identity.of_data(feed) + identity.of_tensors(feed.sample)
-    if devices.most(devices.from_chief(mine) != mine):
+    """Each takes its own rows of the same batches, unless the user's function has shared the data out."""
+    # Counting a batch's rows may be a collective, and later only the chief might ask.
+    rows = feed.batch_rows
+    if feed.user_sharded:
+        return
+    if not devices.agree([rows, identity.of_data(feed), feed.sharded or identity.of_tensors(feed.sample)]):
         raise BadInput(
-            "The workers read different batches. Give each the whole data set, unsharded, and shuffle it with a seed."
+            "The workers read different batches. Give each the whole data set and shuffle it with a seed, "
+            "or let the data function name worker and workers, and shard for itself."
         )
+
+
+def _cudnn_refusal(model: keras.Model, feeds: list[Feed], devices: Devices) -> str | None:
+    if devices.kind != "GPU" or not cudnn.layers_of(model):
+        return None
+
+    def inputs_of(batch: Any) -> Any:
+        return keras.utils.unpack_x_y_sample_weight(batch)[0]
+
+    faults = (cudnn.unfit_mask(model, inputs_of(feed.spec), map(inputs_of, feed.preview())) for feed in feeds)
+    return next(filter(None, devices.all_gather(next(filter(None, faults), None))), None)
 
 
 def _accumulation(config: Config, model: keras.Model) -> int:
@@ -96,8 +112,8 @@ def _accumulation(config: Config, model: keras.Model) -> int:
 
 
 @contextmanager
-def process_settings(config: Config) -> Iterator[None]:
-    """TensorFlow's global switches, put back afterwards."""
+def process_settings(config: Config, devices: Devices) -> Iterator[None]:
+    """TensorFlow's global switches and its default device, put back afterwards."""
     with ExitStack() as stack:
         if config.deterministic and not private.determinism_enabled():
             tf.config.experimental.enable_op_determinism()
@@ -107,4 +123,5 @@ def process_settings(config: Config) -> Iterator[None]:
             stack.callback(switch, tf.config.experimental.tensor_float_32_execution_enabled())
             switch(config.compile.tf32)
         stack.enter_context(private.outside_strategy_scope())
+        stack.enter_context(devices.on_first())
         yield

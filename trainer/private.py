@@ -10,14 +10,18 @@ from unittest import mock
 
 import keras
 import tensorflow as tf
+from keras.src import backend
+from keras.src.backend.tensorflow import rnn
 from keras.src.losses import loss as keras_loss
 from keras.src.random import seed_generator
 from keras.src.trainers import data_adapters
 from keras.src.trainers.data_adapters import array_slicing
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.compiler.xla.service import hlo_pb2
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.operators import control_flow as autograph_operators
-from tensorflow.python.client import device_lib
+from tensorflow.python.client import pywrap_tf_session
+from tensorflow.python.data.ops import multi_device_iterator_ops
 from tensorflow.python.eager import context, record
 from tensorflow.python.framework import config as tf_config
 from tensorflow.python.framework import op_callbacks, ops
@@ -74,6 +78,23 @@ def with_policy(layer: keras.Layer, policy: str) -> Any:
 
 def call_model(model: keras.Model, x: Any, training: bool) -> Any:
     return model(x, training=training) if model._call_has_training_arg else model(x)
+
+
+def build_symbolically(model: keras.Model, x: Any, training: bool) -> None:
+    """Makes the weights that a call on `x` would, without computing anything."""
+    backend.compute_output_spec(call_model, model, keras.tree.map_structure(_symbolic, x), training)
+
+
+def _symbolic(tensor: Any) -> Any:
+    return keras.KerasTensor(tensor.shape, tensor.dtype.name) if isinstance(tensor, tf.Tensor) else tensor
+
+
+def picks_cudnn(layer: keras.layers.LSTM | keras.layers.GRU) -> bool:
+    """Keras goes by the layer's options, and by whether the machine has a GPU."""
+    cell = layer.cell
+    options = (cell.activation, cell.recurrent_activation, layer.unroll, cell.use_bias)
+    wanted = layer.use_cudnn in ("auto", True) and not cell.recurrent_dropout
+    return wanted and bool(rnn.cudnn_ok(*options, getattr(cell, "reset_after", None)))
 
 
 def compute_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, weights: Any, training: bool) -> tf.Tensor:
@@ -242,10 +263,39 @@ def tensorflow_started() -> bool:
 
 
 def device_memory(device: str) -> int:
-    """Bytes that TensorFlow may use on a device."""
+    """Bytes that TensorFlow may use on a device. `list_local_devices` would make every GPU anew, visible or not."""
     wanted = tf.DeviceSpec.from_string(device)
     name = f"/device:{wanted.device_type}:{wanted.device_index}"
-    return next((one.memory_limit for one in device_lib.list_local_devices() if one.name == name), 0)
+    context.ensure_initialized()
+    listed = pywrap_tfe.TFE_ContextListDevices(context.context()._handle)
+    try:
+        names = [pywrap_tfe.TF_DeviceListName(listed, index) for index in range(pywrap_tfe.TF_DeviceListCount(listed))]
+        index = next(index for index, one in enumerate(names) if one.endswith(name))
+        return pywrap_tf_session.TF_DeviceListMemoryBytes(listed, index)
+    finally:
+        pywrap_tfe.TF_DeleteDeviceList(listed)
+
+
+def dealt(dataset: tf.data.Dataset, hands: int) -> tuple[Any, list[tf.data.Iterator]]:
+    """A dealer, and iterators on the host that get the dataset's elements in turn for as long as the dealer lives."""
+    dealer = multi_device_iterator_ops.OwnedMultiDeviceIterator(dataset, ["CPU:0"] * hands, prefetch_buffer_size=0)
+    return dealer, dealer._device_iterators
+
+
+def abort_collectives(message: str) -> None:
+    """Every collective of this process fails, also one that is waiting."""
+    context.context().abort_collective_ops(tf.errors.DEADLINE_EXCEEDED, message)
+
+
+def publish(key: str) -> bool:
+    """Into the store that the chief keeps for all workers."""
+    context.context().set_config_key_value(key, "yes")
+    return True
+
+
+def is_published(key: str) -> bool:
+    """Raises an `OpError` if it is not."""
+    return bool(context.context().get_config_key_value(key, timeout_in_ms=500))
 
 
 def session_config(passes: dict[str, bool]) -> Any:

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from trainer.config.environment import without_secrets
 from trainer.config.schema import Config
-from trainer.devices import Devices, cluster
+from trainer.devices import Devices, watchdog
 from trainer.engine.callbacks import Callbacks
 from trainer.engine.loop import Loop, Observer
 from trainer.errors import BadInput, Diverged, Interrupted, TrainerError
@@ -39,14 +39,13 @@ class Run:
 
     def train(self, make_job: Callable[[], Job]) -> keras.callbacks.History:
         with ExitStack() as stack:
-            stack.enter_context(process_settings(self.config))
+            stack.enter_context(process_settings(self.config, self.devices))
             if self.folder:
                 stack.enter_context(self.signals.handled())
             stack.enter_context(self._recording_failure())
             stack.enter_context(faults.explained(self.config, self.folder))
-            if self.devices.workers > 1:
-                timeout = self.config.distribute.timeout_seconds
-                stack.enter_context(cluster.watched(self.devices.strategy, timeout, self._record_lost_worker))
+            timeout = self.config.distribute.timeout_seconds
+            stack.enter_context(watchdog.watching(self.devices, timeout, self._record_lost_worker))
             history = self._train(make_job(), stack)
             # No worker may leave while another still watches for it.
             self.devices.most(0)
@@ -138,7 +137,7 @@ class Run:
 
     def _finish(self) -> None:
         assert self.loop
-        with self._recording_failure(), faults.explained(self.config, self.folder):
+        with self.devices.on_first(), self._recording_failure(), faults.explained(self.config, self.folder):
             self._save_model(self.loop)
             self._record("diverged" if self.loop.diverged else "finished")
         for line in announcements.closing(self.loop, time.monotonic() - self._began, self.folder):

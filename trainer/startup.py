@@ -28,4 +28,4 @@ def start_tensorflow(config: Config, model: Any = None) -> "Devices":
         tf.config.threading.set_intra_op_parallelism_threads(threads)
     if new_flags:
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}".strip()
-    return devices.select(config.distribute, private.strategy_of(model) if model is not None else None)
+    return devices.select(config.distribute, model)

@@ -160,6 +160,7 @@ def large_arrays():
 def full_search():
     """The tuner's choice for 1000 epochs, timed in turns with every plan that it could have chosen."""
     from trainer.config.loading import compose
+    from trainer.data.batches import Arrays
     from trainer.engine.loop import Schedule
     from trainer.job import Job, prepare
     from trainer.startup import start_tensorflow
@@ -170,7 +171,7 @@ def full_search():
     config = compose(["compile.precision=auto"], "fit")
     devices = start_tensorflow(config)
     for name, workload in ((name, one) for name, one in WORKLOADS.items() if one.suite == "core"):
-        data = dict(zip("xy", workload.data(), strict=True), batch_size=workload.batch_size)
+        data = Arrays.of(workload.data(), workload.batch_size, shuffle=True)
         ready = prepare(config, Job(workload.compiled(), data, None, Schedule(1000)), devices)
         chosen, space = choose(config, ready, may_write=False).plan, Space(config.compile, ready)
         race = Race(space, stopped=lambda: False)

@@ -19,7 +19,7 @@ def main() -> None:
 
     config = compose(sys.argv[1:])
     devices = start_tensorflow(config)
-    ready = prepare(config, job_of(config), devices)
+    ready = prepare(config, job_of(config, devices), devices)
     reader, steps = ready.feed.rehearsal(STEPS)
     rows = []
     for name in (field.name for field in fields(Grappler)):

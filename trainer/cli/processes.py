@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import multiprocessing.connection
 import os
 import signal
 import socket
@@ -10,6 +11,8 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
+
+import psutil
 
 from trainer.cli.status import exit_status
 from trainer.errors import Interrupted
@@ -50,11 +53,19 @@ def _run(environments: list[dict[str, str]], function: Callable[..., int], argum
             stack.callback(signal.signal, number, signal.signal(number, pass_on))
         for child in children:
             child.start()
-        for child in children:
-            child.join()
+        _wait_for(children)
     if received:
         raise Interrupted("Stopped.", received[0])
     return next((code if code > 0 else 128 - code for child in children if (code := child.exitcode)), 0)
+
+
+def _wait_for(children: list[Any]) -> None:
+    """When a worker fails, the others' watchdogs end them. A frozen one has no watchdog running, so it is killed."""
+    while running := [child for child in children if child.is_alive()]:
+        multiprocessing.connection.wait([child.sentinel for child in running], timeout=1)
+        for child in running if any(one.exitcode for one in children) else ():
+            if child.is_alive() and psutil.Process(child.pid).status() == psutil.STATUS_STOPPED:
+                child.kill()
 
 
 def run_in_child(function: Callable[..., int], *arguments: Any) -> int:

@@ -7,7 +7,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 from trainer.config.schema import Config
@@ -29,13 +29,13 @@ def start(config: Config) -> "Devices":
     return start_tensorflow(config)
 
 
-def load_tensorflow() -> None:
-    """Setting TF_CPP_MIN_LOG_LEVEL yourself shows everything at that level."""
+def load_tensorflow(warnings: bool = False) -> None:
+    """With `warnings`, it shows why CUDA does not load. Setting TF_CPP_MIN_LOG_LEVEL yourself shows that level."""
     # Child processes inherit the level, and must be able to tell ours from the user's.
     if "TF_CPP_MIN_LOG_LEVEL" in os.environ and not os.environ.get("TRAINER_QUIET"):
         return
-    os.environ.update(TF_CPP_MIN_LOG_LEVEL="2", TRAINER_QUIET="1")
-    with _filtered_stderr(), _kept_from_the_collector():
+    os.environ.update(TF_CPP_MIN_LOG_LEVEL="1" if warnings else "2", TRAINER_QUIET="1")
+    with nullcontext() if warnings else _filtered_stderr(), _kept_from_the_collector():
         import keras  # noqa: F401
         import tensorflow as tf
 

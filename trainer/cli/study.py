@@ -26,8 +26,8 @@ def _space(config: Config) -> Iterator[Any]:
     from trainer.job import prepare, process_settings
     from trainer.tuning.candidates import Space
 
-    with process_settings(config):
-        yield Space(config.compile, prepare(config, job_of(config), devices))
+    with process_settings(config, devices):
+        yield Space(config.compile, prepare(config, job_of(config, devices), devices))
 
 
 def _save(config: Config, command: str, report: Any, markdown: str, texts: dict[str, str]) -> None:

@@ -74,7 +74,7 @@ def run_here(config: Config, resuming: bool) -> int:
                 folder.claim(config, resuming)
         run = Run(config, devices, folder, verbose=1)
         run.signals.second_interrupt = signal.SIG_DFL
-        run.train(lambda: job_of(config))
+        run.train(lambda: job_of(config, devices))
     finally:
         if is_new:
             folder.remove_if_empty()

@@ -6,12 +6,15 @@ from dataclasses import dataclass
 import keras
 
 from trainer import private
+from trainer.compilation.plan import Plan
+from trainer.devices import cudnn
 from trainer.errors import BadInput
 
 WAY_ROUND = "Use compile=graph, or compile=xla compile.xla_reach=update to keep the model outside XLA"
 _UNSUPPORTED = re.compile(
     r"No registered '(\w+)' OpKernel for '?XLA_\w+'? devices compatible with node \{\{node (\S+?)\}"
 )
+_FAILED_NODE = (r"Detected at node '?([\w./-]+)", r"\{\{node ([\w./-]+)\}\}", r"\[Op:(\w+)\]")
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,22 @@ def parse(message: str, model: keras.Model) -> list[Blocker]:
     return list(dict.fromkeys(found))
 
 
-def from_error(error: Exception, model: keras.Model) -> BadInput | None:
-    if found := parse(str(error), model):
+def from_error(error: Exception, model: keras.Model, plan: Plan) -> BadInput | None:
+    """For an op that cannot run under this plan."""
+    text = str(error)
+    if plan.jit_compile and (found := parse(text, model)):
         return BadInput(f"{'. '.join(map(str, found[:3]))}. {WAY_ROUND}.")
+    if "RNN mask" in text and "cuDNN" in text:
+        return BadInput(
+            f"A batch has a sequence that cuDNN cannot take: empty, or padded before its end. {cudnn.WAY_ROUND}"
+        )
+    if private.determinism_enabled() and re.search("determinis", text, re.IGNORECASE):
+        nodes = [found for pattern in _FAILED_NODE for found in re.findall(pattern, text)]
+        layer = next(filter(None, (layer_of(node, layer_names(model)) for node in nodes)), None)
+        op = f"The op {re.sub(r'_[0-9]+$', '', nodes[0].rpartition('/')[2])}" if nodes else "An op"
+        place = f"{op} in layer {layer}" if layer else op
+        remedy = f"{WAY_ROUND}, or drop" if plan.jit_compile else "Use distribute.device=cpu, or drop"
+        return BadInput(
+            f"{place} has no deterministic form under this plan ({plan.mode}). {remedy} deterministic=true."
+        )
     return None

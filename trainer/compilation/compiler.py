@@ -11,14 +11,16 @@ import tensorflow as tf
 from trainer import private
 from trainer.compilation import blockers, control_flow, precision, rewrites
 from trainer.compilation.plan import Plan
+from trainer.devices import HOST, Devices, cudnn
 from trainer.patching import patched
-
-CUDNN_LAYERS = (keras.layers.LSTM, keras.layers.GRU)
 
 
 class Compiler:
-    def __init__(self, model: keras.Model, plan: Plan, setting: rewrites.Setting) -> None:
+    """Turns plain functions into compiled ones, inside which the model follows a plan."""
+
+    def __init__(self, model: keras.Model, plan: Plan, setting: rewrites.Setting, devices: Devices = HOST) -> None:
         self.model, self.plan, self.setting = model, plan, setting
+        self.uses_cudnn = not plan.model_in_xla and cudnn.runs(model, devices.names[0])
         self.autograph = False
 
     def region(self, function: Callable, *reaches: str) -> Callable:
@@ -42,15 +44,25 @@ class Compiler:
                 stack.enter_context(precision.applied(model, plan.precision, exact))
             if self.autograph:
                 stack.enter_context(control_flow.converted(model, plan.loop_limit if plan.model_in_xla else None))
-            for layer in private.layers_of(model) if plan.model_in_xla else ():
-                if isinstance(layer, CUDNN_LAYERS):
-                    # XLA cannot compile cuDNN's op, so these take Keras's generic loop.
-                    stack.enter_context(patched(layer, use_cudnn=False))
+            if not self.uses_cudnn and (plan.model_in_xla or cudnn.layers_of(model)):
+                stack.enter_context(cudnn.generic_loops(model))
+            for layer in private.layers_of(model) if plan.model_in_xla or self.setting.device == "GPU" else ():
                 if isinstance(layer, keras.layers.Embedding):
-                    stack.enter_context(patched(layer, call=functools.partial(_checked_lookup, layer, layer.call)))
+                    stack.enter_context(patched(layer, call=functools.partial(self._lookup, layer, layer.call)))
             stack.enter_context(rewrites.applied(model, plan.rewrites, self.setting, exact))
             stack.callback(private.forget_losses, model)
             yield
+
+    def _lookup(self, layer: keras.layers.Embedding, call: Callable, inputs: Any, *more: Any, **named: Any) -> Any:
+        if more or named.get("reverse") or not isinstance(inputs, tf.Tensor):
+            return call(inputs, *more, **named)
+        ids = tf.cast(inputs, tf.int64)
+        # Beside a GPU, TensorFlow does its int32 arithmetic on the host. A subclass may do more than look ids up.
+        wide = self.setting.device == "GPU" and type(layer).call is keras.layers.Embedding.call
+        outputs = call(ids if wide else inputs, **named)
+        # For an id that is out of range, XLA reads the nearest row and a GPU gives zeros. A NaN stops the run instead.
+        known = tf.reduce_all((ids < layer.input_dim) & (ids >= -layer.input_dim))
+        return outputs + tf.cast(tf.where(known, 0.0, float("nan")), outputs.dtype)
 
     def running(self) -> Any:
         """Grappler reads its options when a function is called."""
@@ -78,7 +90,7 @@ class Entry:
             with self.compiler.running():
                 return self._with_autograph_if_needed(lambda: self.function(*arguments))
         except tf.errors.OpError as error:
-            if self.compiler.plan.jit_compile and (refusal := blockers.from_error(error, self.compiler.model)):
+            if refusal := blockers.from_error(error, self.compiler.model, self.compiler.plan):
                 raise refusal from None
             raise
 
@@ -104,16 +116,6 @@ class Entry:
 def variable_outside_trace(value: Any, **options: Any) -> tf.Variable:
     """Call it inside `tf.init_scope`. A `tf.function` that sees a variable being made traces a second time."""
     return tf.Variable(value, trainable=False, experimental_enable_variable_lifting=False, **options)
-
-
-def _checked_lookup(layer: keras.layers.Embedding, call: Callable, inputs: Any, *more: Any, **named: Any) -> Any:
-    """XLA reads the nearest row for an id that is out of range. A NaN stops the run instead."""
-    outputs = call(inputs, *more, **named)
-    if more or named.get("reverse") or not isinstance(inputs, tf.Tensor):
-        return outputs
-    ids = tf.cast(inputs, tf.int64)
-    known = tf.reduce_all((ids < layer.input_dim) & (ids >= -layer.input_dim))
-    return outputs + tf.cast(tf.where(known, 0.0, float("nan")), outputs.dtype)
 
 
 def _tf_function(function: Callable, jit_compile: bool) -> Any:

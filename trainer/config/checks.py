@@ -114,5 +114,6 @@ def _pairs(config: Config) -> list[tuple[Any, str]]:
             distribute.all_reduce not in ("auto", "nccl", "ring") and distribute.strategy == "multi_worker",
             f"distribute.all_reduce={distribute.all_reduce} works within one machine. Use nccl or ring.",
         ),
+        (not 0 < distribute.port < 2**16, f"distribute.port={distribute.port} must be from 1 to 65535."),
         (len(clips) > 1, f"optimizer.{' and optimizer.'.join(clips)} exclude each other. Set one."),
     ]

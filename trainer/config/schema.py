@@ -67,6 +67,7 @@ class Distribute:
     all_reduce: str = "auto"
     local_workers: int | None = None
     timeout_seconds: float = 120.0
+    port: int = 8888
     tpu: str = "local"
 
 

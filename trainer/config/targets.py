@@ -35,6 +35,15 @@ def resolve(path: str) -> Any:
         raise BadInput(f"{path} does not exist. {suggest(error.name or path, public)}") from None
 
 
+def _signature(target: Callable) -> inspect.Signature:
+    return inspect.signature(target.__init__ if inspect.isclass(target) else target)
+
+
+def takes(node: dict[str, Any], name: str) -> bool:
+    """Whether the node's `_target_` names this parameter, and the node leaves it open."""
+    return name not in node and name in _signature(resolve(node["_target_"])).parameters
+
+
 def build(node: Any, **offered: Any) -> Any:
     """Call each `_target_` in `node` with the keys beside it. The outermost also gets what it names of `offered`."""
     if isinstance(node, list):
@@ -47,7 +56,7 @@ def build(node: Any, **offered: Any) -> Any:
     target: Callable = resolve(node["_target_"])
     if node.get("_partial_"):
         return functools.partial(target, **arguments)
-    signature = inspect.signature(target.__init__ if inspect.isclass(target) else target)
+    signature = _signature(target)
     arguments = {key: value for key, value in offered.items() if key in signature.parameters} | arguments
     try:
         signature.bind(*[None] * inspect.isclass(target), **arguments)

@@ -34,6 +34,7 @@ class Examples:
     train: Any  # a tuple of arrays, a `tf.data.Dataset` of batches, or something with `batched(batch_size, shuffle)`
     validation: Any
     description: Description | None  # None if it is for the user's own model to know
+    user_sharded: bool = False  # each worker's data function gave it other examples
 
 
 def split(count: int, fraction: float, seed: int | None) -> tuple[np.ndarray, np.ndarray]:

@@ -1,5 +1,6 @@
 """A folder of images per class, read from disk as they are needed."""
 
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.data import paths
+from trainer.data.batches import Stream, own_rows
 from trainer.data.examples import Description, Examples, split
+from trainer.devices import HOST, Devices
 from trainer.errors import BadInput
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp")
@@ -23,6 +26,7 @@ def image_folder(
     validation_fraction: float,
     seed: int | None,
     trained_on: Description | None = None,
+    devices: Devices = HOST,
 ) -> Examples:
     folder = paths.existing(path, folder=True)
     if channels not in (1, 3):
@@ -38,13 +42,15 @@ def image_folder(
     files = np.array([file for found in by_class.values() for file in found])
     labels = np.repeat(np.arange(len(by_class), dtype="int32"), [len(found) for found in by_class.values()])
     shape = [*(size if isinstance(size, list) else [size, size]), channels]
-    _check_readable(files)
+    if not devices.agree(zlib.crc32(ascii([file.removeprefix(str(folder)) for file in files]).encode())):
+        raise BadInput(f"The workers see different images in {folder}. Give each of them the whole folder.")
+    _check_readable(files, devices)
     description = Description(shape, len(by_class), "classification", class_names=list(by_class), source="images")
     description.mean, description.variance = 127.5, 64.0**2
     train, validation = split(len(files), validation_fraction, seed)
     return Examples(
-        ImageFiles(files[train], labels[train], shape, seed, augment),
-        ImageFiles(files[validation], labels[validation], shape, seed, False) if len(validation) else None,
+        ImageFiles(files[train], labels[train], shape, seed, augment, devices),
+        ImageFiles(files[validation], labels[validation], shape, seed, False, devices) if len(validation) else None,
         description,
     )
 
@@ -69,26 +75,32 @@ def decode(contents: tf.Tensor, shape: list[Any]) -> tf.Tensor:
     return tf.image.rgb_to_grayscale(image) if shape[2] == 1 else image
 
 
-def _check_readable(files: np.ndarray) -> None:
+def _check_readable(files: np.ndarray, devices: Devices = HOST) -> None:
     """One pass up front, so that a corrupt image is named now and not an hour into the run."""
 
     def readable(file: tf.Tensor) -> tuple:
         return file, tf.size(_pixels(tf.io.read_file(file)))
 
-    dataset = tf.data.Dataset.from_tensor_slices(files).map(readable, 4).ignore_errors().batch(1024)
+    own = files[devices.worker :: devices.workers]
+    dataset = (
+        tf.data.Dataset.from_tensor_slices(tf.constant(own, tf.string)).map(readable, 4).ignore_errors().batch(1024)
+    )
     good = {name.decode() for names, _ in dataset for name in names.numpy()}
-    if bad := [file for file in files if file not in good]:
+    if bad := sorted(
+        file for found in devices.all_gather([file for file in own if file not in good]) for file in found
+    ):
         more = f" Nor can {len(bad) - 1} more." if len(bad) > 1 else ""
         raise BadInput(f"{bad[0]} cannot be read as an image.{more} Replace or remove it.")
 
 
 class ImageFiles:
     def __init__(
-        self, files: np.ndarray, labels: np.ndarray, shape: list[Any], seed: int | None, augment: bool
+        self, files: np.ndarray, labels: np.ndarray, shape: list[Any], seed: int | None, augment: bool, devices: Devices
     ) -> None:
+        self._devices = devices
         self._files, self._labels, self._shape, self._seed, self._augment = files, labels, shape, seed or 0, augment
 
-    def batched(self, batch_size: int, shuffle: bool) -> Any:
+    def batched(self, batch_size: int, shuffle: bool) -> Stream:
         @tf.function(autograph=False)
         def load(file: tf.Tensor, label: tf.Tensor, seed: tf.Tensor) -> tuple:
             image = decode(tf.io.read_file(file), self._shape)
@@ -98,10 +110,12 @@ class ImageFiles:
             # All that is random follows from the seed and the pass, so a resumed run sees the same images.
             random = np.random.default_rng([self._seed, passes])
             order = random.permutation(len(self._files)) if shuffle else np.arange(len(self._files))
-            rows = (self._files[order], self._labels[order], random.integers(2**31, size=(len(order), 2)))
-            return tf.data.Dataset.from_tensor_slices(rows).map(load, PARALLEL).batch(batch_size).prefetch(2)
+            seeds = random.integers(2**31, size=(len(order), 2))
+            places, size = own_rows(np.arange(len(order)), batch_size, self._devices)
+            rows = (tf.constant(self._files[order[places]], tf.string), self._labels[order[places]], seeds[places])
+            return tf.data.Dataset.from_tensor_slices(rows).map(load, PARALLEL).batch(size).prefetch(2)
 
-        return open_pass
+        return Stream.of(open_pass, sharded=self._devices.workers > 1)
 
     def _augmented(self, image: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
         margins = [[int(side * LARGEST_SHIFT)] * 2 for side in self._shape[:2]]
@@ -114,8 +128,8 @@ def read_inputs(path: Path, description: Description) -> tuple[Any, dict[str, li
     if not files:
         raise BadInput(f"{path} holds no images. They must end in {', '.join(SUFFIXES)}.")
     _check_readable(np.array(files))
-    images = ImageFiles(np.array(files), np.zeros(len(files)), description.input_shape, 0, augment=False)
-    return images.batched(64, shuffle=False)(0), {"file": files}
+    images = ImageFiles(np.array(files), np.zeros(len(files)), description.input_shape, 0, False, HOST)
+    return images.batched(64, shuffle=False).open_pass(0), {"file": files}
 
 
 def serving_inputs(description: Description) -> tuple[Any, Any]:

@@ -1,7 +1,7 @@
-"""From the `data` config to examples, and from those to `Model.fit`'s arguments."""
+"""From the `data` config to examples, and from those to batches."""
 
 import inspect
-import math
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -10,17 +10,32 @@ import tensorflow as tf
 
 from trainer.config import targets
 from trainer.config.schema import Config
-from trainer.data import arrays
+from trainer.data import arrays, shares
+from trainer.data.batches import Arrays, Batches
 from trainer.data.examples import Description, Examples, task_of
+from trainer.data.keras_inputs import adapted
+from trainer.devices import HOST, Devices, on_host
 from trainer.errors import BadInput
 
 VALIDATION_FRACTION = 0.2  # of a user's function that returns one pair of arrays
 LABELLED_BATCHES = 1000  # read from a stream to find its classes, when the config leaves that to us
 
 
-def load(config: Config, trained_on: Description | None = None) -> Examples:
-    found = targets.build(config.data, seed=config.seed, batch_size=config.train.batch_size, trained_on=trained_on)
-    return found if isinstance(found, Examples) else _from_users_function(found, config, trained_on)
+def load(config: Config, trained_on: Description | None = None, devices: Devices = HOST) -> Examples:
+    offered: dict[str, Any] = {"seed": config.seed, "batch_size": config.train.batch_size, "trained_on": trained_on}
+    if config.data["_target_"].startswith("trainer."):
+        offered["devices"] = devices
+    # `workers` alone could mean anything, such as a PyDataset's threads.
+    if shards := targets.takes(config.data, "worker"):
+        offered |= {"worker": devices.worker, "workers": devices.workers}
+    with on_host():
+        found = targets.build(config.data, **offered)
+        if isinstance(found, Examples):
+            return found
+        examples = _from_users_function(found, config, trained_on)
+        if not shards or devices.workers == 1:
+            return examples
+        return shares.described_alike(examples, lambda agreed: _from_users_function(found, config, agreed), devices)
 
 
 def _is_stream(part: Any) -> bool:
@@ -77,28 +92,19 @@ def _describe_stream(stream: Any, config: Config) -> Description | None:
     return description
 
 
-def fit_arguments(part: Any, batch_size: int | None, shuffle: bool) -> dict[str, Any]:
+def batched(examples: Examples, part: Any, batch_size: int | None, shuffle: bool, devices: Devices) -> Batches:
+    """`part` is `examples.train` or `examples.validation`, and `batch_size` is over all workers."""
+    if examples.user_sharded and batch_size:
+        start, end = devices.worker_bounds(batch_size)
+        batch_size = max(end - start, 1)
+    batches: Batches
     if hasattr(part, "batched"):
-        return {"x": part.batched(batch_size, shuffle)}
-    if _is_stream(part):
-        return {"x": part}
-    return dict(zip(("x", "y", "sample_weight"), part, strict=False), batch_size=batch_size)
-
-
-def _dataset(arguments: dict[str, Any]) -> Any:
-    return arguments["x"](0) if inspect.isfunction(arguments["x"]) else arguments["x"]
-
-
-def some_inputs(arguments: dict[str, Any]) -> Any:
-    """A few rows of data that has a description."""
-    x = _dataset(arguments)
-    return next(iter(x.take(1)))[0][:2] if isinstance(x, tf.data.Dataset) else x[:2]
-
-
-def steps_per_pass(arguments: dict[str, Any]) -> int | None:
-    x = _dataset(arguments)
-    if isinstance(x, tf.data.Dataset):
-        return max(int(x.cardinality()), 0) or None
-    if _is_stream(x):
-        return getattr(x, "num_batches", None)
-    return math.ceil(len(keras.tree.flatten(x)[0]) / arguments["batch_size"])
+        batches = part.batched(batch_size, shuffle)
+    elif _is_stream(part):
+        batches = adapted(part, shuffle)
+    elif examples.description and batch_size:
+        batches = Arrays.of(part, batch_size, shuffle)
+    else:
+        named = dict(zip(("x", "y", "sample_weight"), part, strict=False))
+        batches = adapted(**named, shuffle=shuffle, batch_size=batch_size)
+    return replace(batches, user_sharded=examples.user_sharded)

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from trainer.data.batches import Stream
 from trainer.data.examples import Description, Examples
+from trainer.devices import on_host
 from trainer.errors import BadInput
 
 SHORTEST_BUCKET = 8
@@ -39,11 +41,12 @@ class Buckets:
         self._buckets = np.searchsorted(lengths, [len(row) for row in arrays[0]])
         self._lengths = lengths
 
-    def batched(self, batch_size: int, shuffle: bool) -> Any:
-        tokens = tf.RaggedTensor.from_row_lengths(
-            np.concatenate(self._arrays[0]).astype("int32"), [len(row) for row in self._arrays[0]]
-        )
-        rest = [tf.constant(array) for array in self._arrays[1:]]
+    def batched(self, batch_size: int, shuffle: bool) -> Stream:
+        with on_host():
+            tokens = tf.RaggedTensor.from_row_lengths(
+                np.concatenate(self._arrays[0]).astype("int32"), [len(row) for row in self._arrays[0]]
+            )
+            rest = [tf.constant(array) for array in self._arrays[1:]]
 
         def gather(rows: tf.Tensor, length: tf.Tensor) -> tuple:
             padded = tf.gather(tokens, rows).to_tensor(shape=tf.stack([tf.size(rows, tf.int64), length]))
@@ -60,7 +63,7 @@ class Buckets:
             ragged = tf.RaggedTensor.from_row_lengths(np.concatenate(picked), [len(rows) for rows in picked])
             return tf.data.Dataset.from_tensor_slices((ragged, np.array(lengths))).map(gather).prefetch(2)
 
-        return open_pass
+        return Stream.of(open_pass, in_memory=True)
 
 
 def bucketed(splits: list[tuple[np.ndarray, ...]], description: Description, seed: int | None) -> Examples:

@@ -11,7 +11,7 @@ import tensorflow as tf
 NVIDIA_VENDOR, DISPLAY_CLASS = "0x10de", "0x03"
 GPU_REMEDY = (
     "Install this package with its cuda extra, check that nvidia-smi works, "
-    "and that CUDA_VISIBLE_DEVICES does not hide it."
+    "and that CUDA_VISIBLE_DEVICES does not hide it. trainer doctor shows CUDA's own warnings."
 )
 
 

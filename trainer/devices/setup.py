@@ -1,14 +1,15 @@
 """From the `distribute` config to devices and a strategy."""
 
-from pathlib import Path
+from collections import Counter
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from trainer import private
 from trainer.config.schema import Distribute
 from trainer.devices import cluster, hardware
-from trainer.devices.group import Devices
+from trainer.devices.group import Devices, on_host, short_name
 from trainer.errors import BadInput, suggest
 
 # Split GPUs need a stated size, and TensorFlow cannot tell a GPU's memory without taking it.
@@ -18,18 +19,46 @@ CROSS_DEVICE_OPS = {
     "hierarchical_copy": tf.distribute.HierarchicalCopyAllReduce,
     "one_device": tf.distribute.ReductionToOneDevice,
 }
+EVEN_ONLY = "hierarchical_copy pairs two halves, so it needs an even number of GPUs. Use nccl or ring."
+TPU_REMEDY = "TensorFlow's usual wheel has no TPU runtime: on a TPU machine, install tensorflow-tpu in its place."
 # Strategies outlive a run: a cluster is joined once per process, and a kept trace belongs to its strategy.
 _selected: dict[str, Devices] = {}
 
 
-def select(config: Distribute, users_strategy: Any = None) -> Devices:
-    """`users_strategy` is the one that the model was built under, which settles the choice."""
-    if users_strategy is not None:
-        return _devices_of(users_strategy, config)
+def select(config: Distribute, model: keras.Model | None = None) -> Devices:
+    """A model that was built under a strategy, or put on a device, settles the choice unless the config names one."""
+    if model is not None and (strategy := private.strategy_of(model)) is not None:
+        return _of_users_strategy(strategy, config)
     key = "cluster" if config.strategy == "multi_worker" else repr(config)
     if key not in _selected:
         _selected[key] = _tpu(config) if config.strategy == "tpu" else _select(config)
-    return _selected[key]
+    devices = _selected[key]
+    if model is None or devices.strategy is not None or (home := _home_of(model)) == devices.names[0]:
+        return devices
+    elsewhere = Devices([home])
+    return elsewhere if config.device == "auto" or elsewhere.kind == devices.kind else devices
+
+
+def _home_of(model: keras.Model) -> str:
+    """The device with most of its weights, a GPU before any CPU. Without weights, where new ones would go."""
+    sizes: Counter[str] = Counter()
+    for variable in [weight.value for weight in model.weights] or [tf.Variable(0.0)]:
+        sizes[short_name(variable.device)] += variable.shape.num_elements()
+    return max(sizes, key=lambda name: (not name.startswith("CPU"), sizes[name]))
+
+
+def _of_users_strategy(strategy: Any, config: Distribute) -> Devices:
+    devices = _devices_of(strategy, config)
+    if devices.kind == "GPU" and devices.workers == 1 and devices.replicas % 2 and not sums_right(devices):
+        raise BadInput(f"The model's strategy loses a replica's gradient. {EVEN_ONLY}")
+    return devices
+
+
+def sums_right(devices: Devices) -> bool:
+    values = [tf.fill([1024], index + 1.0) for index in range(devices.replicas)]
+    with private.outside_strategy_scope():
+        totals = tf.function(devices.all_reduce, autograph=False)(values)
+    return all((total.numpy() == devices.replicas * (devices.replicas + 1) / 2).all() for total in totals)
 
 
 def _select(config: Distribute) -> Devices:
@@ -52,8 +81,6 @@ def _select(config: Distribute) -> Devices:
 
 def _kind(config: Distribute) -> tuple[str, list[str]]:
     if config.device == "cpu" or all("CPU" in name.upper() for name in config.devices or [""]):
-        if private.tensorflow_started() and tf.config.get_visible_devices("GPU") and config.strategy == "single":
-            raise BadInput("The model is on the GPU already. Call trainer.start(overrides) before you build it.")
         return "CPU", []
     if tf.config.get_visible_devices("GPU"):
         return "GPU", []
@@ -97,6 +124,8 @@ def _mirrored(names: list[str], kind: str, config: Distribute) -> Any:
     virtual = kind == "CPU" or len(tf.config.get_visible_devices("GPU")) < len(names)
     if method in ("nccl", "hierarchical_copy") and virtual:
         raise BadInput(f"distribute.all_reduce={method} needs a real GPU per replica. Use ring or one_device.")
+    if method == "hierarchical_copy" and len(names) % 2:
+        raise BadInput(f"distribute.all_reduce={EVEN_ONLY}")
     if method == "auto":
         # Virtual devices share their memory, so a plain sum beats passing chunks round a ring.
         method = "one_device" if virtual else "collective"
@@ -108,31 +137,31 @@ def _options(config: Distribute) -> Any:
     ways = tf.distribute.experimental.CommunicationImplementation
     on_gpus = bool(tf.config.get_visible_devices("GPU")) and not config.virtual_devices
     way = ways.NCCL if config.all_reduce == "nccl" or (config.all_reduce == "auto" and on_gpus) else ways.RING
-    # A worker waits in a collective while another compiles or saves, so this is generous. A worker that has died is
-    # noticed sooner, by the watchdog.
-    return tf.distribute.experimental.CommunicationOptions(
-        timeout_seconds=config.timeout_seconds * cluster.SILENCE_FACTOR, implementation=way
-    )
+    # No timeout: hangs are the watchdog's job.
+    return tf.distribute.experimental.CommunicationOptions(implementation=way)
 
 
 def _devices_of(strategy: Any, config: Distribute) -> Devices:
     names = list(strategy.extended.worker_devices)
     workers = strategy.num_replicas_in_sync // len(names)
     worker = cluster.rank(strategy.cluster_resolver) if workers > 1 else 0
-    return Devices(names, strategy, worker, workers, _options(config))
+    devices = Devices(names, strategy, worker, workers, _options(config))
+    if workers > 1 or (len(names) > 1 and devices.kind == "GPU"):
+        with private.outside_strategy_scope(), on_host():
+            devices.collectives = tf.Variable([0, 0], dtype=tf.int64, trainable=False)
+    return devices
 
 
 def _tpu(config: Distribute) -> Devices:
     # Given a bare name or nothing, TensorFlow's resolver would ask the cloud's metadata server.
     if config.tpu != "local" and not config.tpu.startswith("grpc://"):
         raise BadInput(f"distribute.tpu={config.tpu} must be local, or an address such as grpc://HOST:8470.")
-    if config.tpu == "local" and not _has_local_tpu():
-        raise BadInput("This machine has no TPU. Give distribute.tpu=grpc://HOST:8470, or use distribute=single.")
+    if config.tpu == "local" and not tf.config.list_physical_devices("TPU"):
+        raise BadInput(
+            f"TensorFlow finds no TPU on this machine. {TPU_REMEDY} "
+            "Or give distribute.tpu=grpc://HOST:8470, or use distribute=single."
+        )
     resolver = tf.distribute.cluster_resolver.TPUClusterResolver(config.tpu, zone="unused", project="unused")
     tf.config.experimental_connect_to_cluster(resolver)
     tf.tpu.experimental.initialize_tpu_system(resolver)
     return Devices(list((strategy := tf.distribute.TPUStrategy(resolver)).extended.worker_devices), strategy)
-
-
-def _has_local_tpu() -> bool:
-    return bool(tf.config.list_physical_devices("TPU")) or any(Path("/dev").glob("accel[0-9]*"))

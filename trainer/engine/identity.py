@@ -9,7 +9,9 @@ import keras
 import tensorflow as tf
 
 from trainer import private
-from trainer.engine.feed import ArrayFeed, Feed
+from trainer.data.batches import leaves_of
+from trainer.devices import on_host
+from trainer.feeds import ArrayFeed, Feed
 
 PLAIN = (bool, int, float, str, type(None))
 # Keras numbers the names that it makes up, draws seeds, and sets these while it runs.
@@ -72,16 +74,17 @@ def of_shapes(feed: Feed) -> str:
 
 def of_data(feed: Feed) -> str:
     """Shapes, length and, for arrays, a sample of the rows. It does not depend on which feed suits the devices."""
-    leaves = [leaf for leaf in tf.nest.flatten(feed.sample) if leaf is not None]
-    shapes = [(leaf.dtype.name, leaf.shape.rank) for leaf in leaves]
-    if feed.arrays is None:
-        return digest([shapes, feed.steps])
-    arrays = [array for array in tf.nest.flatten(feed.arrays) if array is not None]
-    rows = arrays[0].shape[0]
-    return digest([shapes, feed.steps, rows, of_tensors([array[:: rows // SAMPLED_ROWS + 1] for array in arrays])])
+    described: list[Any] = [[(leaf.dtype.name, leaf.shape.rank) for leaf in leaves_of(feed.sample)], feed.steps]
+    if feed.arrays is not None:
+        arrays = leaves_of(feed.arrays)
+        rows = arrays[0].shape[0]
+        with on_host():
+            described += [rows, of_tensors([array[:: rows // SAMPLED_ROWS + 1] for array in arrays])]
+    # The shares that a user's function makes depend on how many workers there are.
+    return digest(feed.devices.all_gather(described) if feed.user_sharded else described)
 
 
 def of_tensors(nest: Any) -> str:
     leaves = [leaf for leaf in tf.nest.flatten(nest, expand_composites=True) if leaf is not None]
-    with tf.device("CPU:0"):
+    with on_host():
         return digest([tf.fingerprint(tf.reshape(leaf, [1, -1])).numpy().tolist() for leaf in leaves])

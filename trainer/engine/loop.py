@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainer.compilation.plan import Plan
-from trainer.engine.feed import Feed
 from trainer.engine.program import Block, Program
 from trainer.engine.session import Session
 from trainer.engine.timing import Timing
+from trainer.feeds import Feed
 
 # Long enough that Python's work between blocks does not count, short enough that a signal is soon heard.
 BLOCK_SECONDS = 0.5

@@ -5,9 +5,11 @@ from typing import Any
 import tensorflow as tf
 
 from trainer.compilation.compiler import Compiler
-from trainer.engine.batches import Shard
 from trainer.engine.replicas import OneReplica
 from trainer.engine.step import Step
+from trainer.feeds import Feed
+from trainer.feeds.resident import narrowed
+from trainer.feeds.shards import Shard
 
 
 def losses_in(logs: dict[str, Any]) -> list[tf.Tensor]:
@@ -16,8 +18,8 @@ def losses_in(logs: dict[str, Any]) -> list[tf.Tensor]:
 
 
 class OwnStep(Step):
-    def __init__(self, compiler: Compiler, replicas: OneReplica, training: bool, batch_rows: int) -> None:
-        super().__init__(compiler, replicas, training, 1, batch_rows)
+    def __init__(self, compiler: Compiler, replicas: OneReplica, training: bool, feed: Feed) -> None:
+        super().__init__(compiler, replicas, training, 1, feed)
         self.returned = self.state.returned if training else {}
 
     def __call__(self, shards: list[Shard]) -> tf.Tensor:
@@ -34,7 +36,7 @@ class OwnStep(Step):
         if self.training:
             self.update.note_learning_rate()
         with self._clustering():
-            logs = (self.model.train_step if self.training else self.model.test_step)(batch) or {}
+            logs = (self.model.train_step if self.training else self.model.test_step)(narrowed(batch, self._spec)) or {}
         scalars = {key: tf.reduce_mean(tf.cast(value, tf.float32)) for key, value in logs.items()}
         if self.replicas.count > 1:
             scalars = tf.distribute.get_replica_context().all_reduce("MEAN", scalars)

@@ -24,16 +24,33 @@ class Packer:
         dense = [leaf for leaf in leaves if not isinstance(leaf, tf.IndexedSlices)]
         dtype = tf.float64 if any(leaf.dtype == tf.float64 for leaf in dense) else tf.float32
         vector = tf.concat([tf.cast(tf.reshape(leaf, [-1]), dtype) for leaf in dense], 0)
-        slices = [_slices(leaf.values, leaf.indices) for leaf in leaves if isinstance(leaf, tf.IndexedSlices)]
+        sparse = [leaf for leaf in leaves if isinstance(leaf, tf.IndexedSlices)]
+        self._tables = [tf.TensorSpec(tf.get_static_value(one.dense_shape), one.dtype) for one in sparse]
         self._layout = tf.nest.map_structure(lambda leaf: leaf if leaf is None else tf.type_spec_from_value(leaf), nest)
         self._vector = tf.TensorSpec(vector.shape, dtype)
-        self._rows = [tf.TensorSpec(one.values.shape[1:], one.dtype) for one in slices]
-        return Packed(vector, slices)
+        return Packed(vector, self.as_slices([(one.values, one.indices) for one in sparse]))
+
+    def as_slices(self, pairs: list[tuple[tf.Tensor, tf.Tensor]]) -> list[tf.IndexedSlices]:
+        """Of each table, from its values and indices."""
+        return [
+            tf.IndexedSlices(values, tf.cast(indices, tf.int64), tf.constant(table.shape.as_list()))
+            for (values, indices), table in zip(pairs, self._tables, strict=True)
+        ]
 
     def zeros(self, rows: int = 1) -> Packed:
         """A collective cannot gather slices from a replica that has none, hence the one row."""
-        slices = [_slices(tf.zeros([rows, *row.shape], row.dtype), tf.zeros([rows], tf.int64)) for row in self._rows]
-        return Packed(tf.zeros(self._vector.shape, self._vector.dtype), slices)
+        pairs = [
+            (tf.zeros([rows, *table.shape[1:]], table.dtype), tf.zeros([rows], tf.int64)) for table in self._tables
+        ]
+        return Packed(tf.zeros(self._vector.shape, self._vector.dtype), self.as_slices(pairs))
+
+    @property
+    def knows_layout(self) -> bool:
+        return hasattr(self, "_layout")
+
+    def shaped(self, packed: Packed) -> Packed:
+        """With its tables' shapes as constants, which they no longer are once they have left a function or a branch."""
+        return Packed(packed.vector, self.as_slices([(one.values, one.indices) for one in packed.slices]))
 
     def unpack(self, packed: Packed) -> Any:
         sizes = [spec.shape.num_elements() for spec in tf.nest.flatten(self._layout) if isinstance(spec, tf.TensorSpec)]
@@ -45,10 +62,6 @@ class Packer:
             return None if spec is None else next(slices)
 
         return tf.nest.map_structure(restore, self._layout)
-
-
-def _slices(values: tf.Tensor, indices: tf.Tensor) -> tf.IndexedSlices:
-    return tf.IndexedSlices(values, tf.cast(indices, tf.int64))
 
 
 class Accumulator:
@@ -71,7 +84,9 @@ class Accumulator:
             indices.assign(tf.concat([indices, more.indices], 0))
 
     def take(self) -> Packed:
-        slices = [_slices(values.read_value(), indices.read_value()) for values, indices in self._slices]
+        slices = self._packer.as_slices(
+            [(values.read_value(), indices.read_value()) for values, indices in self._slices]
+        )
         total = Packed(self._vector.read_value(), slices)
         zeros = self._packer.zeros(rows=0)
         self._vector.assign(zeros.vector)

@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from trainer import private
-from trainer.devices import Devices
+from trainer.devices import Devices, short_name
 from trainer.engine.state import State
 
 # Replicas' seeds differ by multiples of this. It is above any seed that Keras makes, so the remainder is the first
@@ -27,9 +27,15 @@ class OneReplica:
         self.devices, self.state = devices, state
         self.count = devices.replicas
         self.local = range(len(devices.names))
+        self._copies: dict[int, Sequence[tf.Variable]] = {}  # for each local replica, by the variable's id
+        self._variables: list[keras.Variable] = []  # that have copies
 
-    def on(self, replica: int) -> Any:
-        return nullcontext()
+    @contextmanager
+    def on(self, replica: int) -> Iterator[None]:
+        pairs = [(variable, self._copies[id(variable)][replica]) for variable in self._variables]
+        substituted = private.substituted(pairs, self.state.optimizers) if pairs else nullcontext()
+        with tf.device(self.devices.names[replica]), substituted:
+            yield
 
     def each(self, work: Callable, *per_replica: Sequence[Any]) -> list[Any]:
         """`work(replica, ...)` for each local replica, on its device and its variables."""
@@ -57,7 +63,34 @@ class OneReplica:
 
     def read(self, variable: keras.Variable) -> tf.Variable:
         """The first local replica's copy."""
+        if id(variable) in self._copies:
+            return self._copies[id(variable)][0]
         return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+class MovedReplica(OneReplica):
+    """Has copies of the variables that are not on its device, since XLA reads those of one device only.
+
+    An optimizer's counters and the metrics are made on GPU:0, wherever the model is.
+    """
+
+    def __init__(self, devices: Devices, state: State, strays: list[keras.Variable]) -> None:
+        super().__init__(devices, state)
+        self._variables = strays
+        with tf.device(devices.names[0]):
+            self._copies = {id(one): [tf.Variable(one.value, one.value.trainable, name=one.name)] for one in strays}
+
+    def push(self) -> None:
+        for variable in self._variables:
+            self.read(variable).assign(variable.value)
+
+    def pull(self) -> None:
+        for variable in self._variables:
+            variable.assign(self.read(variable))
+
+    def pull_metrics(self) -> None:
+        for variable in (one for one in self.state.metrics if id(one) in self._copies):
+            variable.assign(self.read(variable))
 
 
 class Mirrors(OneReplica):
@@ -70,7 +103,7 @@ class Mirrors(OneReplica):
         self._adopted = [one for one in self._variables if not isinstance(one.value, tf.distribute.DistributedValues)]
         self._mirror = {id(variable): variable.value for variable in self._variables}
         with self.strategy.scope():
-            self._mirror |= {id(variable): self._mirrored(variable) for variable in self._adopted}
+            self._mirror |= devices.watched(lambda: {id(one): self._mirrored(one) for one in self._adopted})
         self._copies = {key: self.strategy.experimental_local_results(one) for key, one in self._mirror.items()}
         self._pull_metrics = tf.function(self._sum_metrics, autograph=False)
         # Mirroring gave every worker the chief's values.
@@ -87,12 +120,6 @@ class Mirrors(OneReplica):
             synchronization=value.synchronization,
         )
 
-    @contextmanager
-    def on(self, replica: int) -> Iterator[None]:
-        pairs = [(variable, self._copies[id(variable)][replica]) for variable in self._variables]
-        with tf.device(self.devices.names[replica]), private.substituted(pairs, self.state.optimizers):
-            yield
-
     def each_in_lockstep(self, work: Callable, *per_replica: Sequence[Any]) -> list[Any]:
         results: dict[int, Any] = {}
 
@@ -102,9 +129,13 @@ class Mirrors(OneReplica):
             results[replica] = work(replica, *(values[replica] for values in per_replica))
 
         pairs = [(variable, self._mirror[id(variable)]) for variable in self._variables]
-        with self.strategy.scope(), private.substituted(pairs, self.state.optimizers):
-            self.strategy.run(on_replica)
-        return [results[replica] for replica in self.local]
+
+        def run() -> list[Any]:
+            with self.strategy.scope(), private.substituted(pairs, self.state.optimizers):
+                self.strategy.run(on_replica)
+            return [results[replica] for replica in self.local]
+
+        return self.devices.watched(run, per_replica)
 
     def sum(self, per_replica: list[Any]) -> list[Any]:
         return self.devices.all_reduce(per_replica)
@@ -148,9 +179,16 @@ class Mirrors(OneReplica):
         for variable, total in zip(metrics, totals, strict=True):
             variable.assign(tf.cast(tf.reshape(total, variable.shape), variable.dtype))
 
-    def read(self, variable: keras.Variable) -> tf.Variable:
-        return self._copies[id(variable)][0] if id(variable) in self._copies else super().read(variable)
+
+def weight_devices(model: keras.Model) -> set[str]:
+    return {short_name(weight.value.device) for weight in model.weights}
 
 
 def replicate(devices: Devices, state: State) -> OneReplica:
-    return Mirrors(devices, state) if devices.strategy else OneReplica(devices, state)
+    if devices.strategy:
+        return Mirrors(devices, state)
+    strays = [one for one in state.variables() if short_name(one.value.device) != devices.names[0]]
+    # A model that is spread over devices, such as one with a large table on the host, is so on purpose.
+    if not strays or len(weight_devices(state.model)) > 1:
+        return OneReplica(devices, state)
+    return MovedReplica(devices, state, strays)

@@ -10,12 +10,13 @@ import tensorflow as tf
 from trainer import private
 from trainer.compilation.plan import Plan
 from trainer.devices import Devices
-from trainer.engine.feed import ArrayFeed, Feed
+from trainer.engine.building import build
 from trainer.engine.program import Program
-from trainer.engine.replicas import replicate
+from trainer.engine.replicas import replicate, weight_devices
 from trainer.engine.state import State
 from trainer.engine.step import synchronised_layers
 from trainer.errors import BadInput
+from trainer.feeds import ArrayFeed, Feed
 from trainer.models.hooks import has_own
 
 _KEPT_AS = "_trainer_session"
@@ -25,9 +26,10 @@ class Session:
     def __init__(self, model: keras.Model, devices: Devices, feed: Feed, accumulation: int, eager: bool) -> None:
         self.model, self.devices, self.accumulation = model, devices, accumulation
         self._refuse_impossible()
-        self.state = State(model, feed.sample, eager)
+        self.state = State(model, build(model, feed.sample, devices, eager))
         self.replicas = replicate(devices, self.state)
         self.key = _key(model, devices, accumulation)
+        self.cudnn_refusal: str | None = None  # why cuDNN cannot take the current data
         self.decisions: dict[str, Any] = {}  # the tuner's, by what it was asked
         self._programs: dict[Any, Program] = {}
 
@@ -83,6 +85,11 @@ class Session:
                 "XLA cannot take string, ragged or sparse inputs. Use compile=graph, or compile.xla_reach=update.",
             ),
             (
+                plan.jit_compile and not self.devices.strategy and len(weight_devices(self.model)) > 1,
+                "XLA cannot compile a model whose weights are on several devices. Use compile=graph.",
+            ),
+            (not plan.model_in_xla and self.cudnn_refusal, self.cudnn_refusal),
+            (
                 plan.precision == "bfloat16_products" and not (plan.model_in_xla and "flat_dense" in plan.rewrites),
                 "compile.precision=bfloat16_products works in rewritten layers under XLA on a CPU. "
                 "Use compile=xla compile.rewrites=true.",
@@ -117,4 +124,4 @@ def _key(model: keras.Model, devices: Devices, accumulation: int) -> tuple:
     """What a trace has baked in. As in Keras, other changes to the model need a new `model.compile`."""
     parts = [model.optimizer, private.loss_tracker(model), devices.strategy, *model.trainable_weights]
     layers = [(layer.trainable, layer.dtype_policy.name) for layer in private.layers_of(model)]
-    return (*map(id, parts), *layers, accumulation, private.determinism_enabled())
+    return (*map(id, parts), *layers, *devices.names, accumulation, private.determinism_enabled())

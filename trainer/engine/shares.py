@@ -36,7 +36,7 @@ def shaped_like(gradient: Any, weight: keras.Variable) -> Any:
     """With the static shape that packing and XLA need."""
     if isinstance(gradient, tf.IndexedSlices):
         values = tf.reshape(gradient.values, [-1, *weight.shape[1:]])
-        return tf.IndexedSlices(values, gradient.indices, tf.constant(weight.shape.as_list(), gradient.indices.dtype))
+        return tf.IndexedSlices(values, gradient.indices, tf.constant(weight.shape.as_list()))
     return None if gradient is None else tf.reshape(gradient, weight.shape)
 
 

@@ -11,13 +11,17 @@ import tensorflow as tf
 
 from trainer import private
 from trainer.compilation.compiler import Compiler, variable_outside_trace
-from trainer.engine.batches import Shard, rows_of
+from trainer.data.batches import rows_of
+from trainer.devices import on_host
 from trainer.engine.packing import Accumulator, Packed, Packer
 from trainer.engine.replicas import OneReplica
 from trainer.engine.shares import LossSplitter, Share, add_gradients
 from trainer.engine.state import State
-from trainer.engine.stopwatch import Stopwatch
+from trainer.engine.stopwatch import stopwatch_for
 from trainer.engine.update import Update
+from trainer.feeds import Feed
+from trainer.feeds.resident import narrowed
+from trainer.feeds.shards import Shard
 
 
 class Part(NamedTuple):
@@ -35,23 +39,22 @@ def synchronised_layers(model: keras.Model) -> list[keras.Layer]:
 
 
 class Step:
-    def __init__(
-        self, compiler: Compiler, replicas: OneReplica, training: bool, accumulation: int, batch_rows: int
-    ) -> None:
+    def __init__(self, compiler: Compiler, replicas: OneReplica, training: bool, accumulation: int, feed: Feed) -> None:
         self.state: State = replicas.state
         self.model, self.replicas, self.training = self.state.model, replicas, training
         self.accumulation = accumulation
         self.update = Update(self.state, compiler)
         self._clustering = compiler.clustering
-        self.stopwatch = Stopwatch(enabled=training and compiler.plan.xla_reach != "block")
+        self.stopwatch = stopwatch_for(replicas.devices, training and compiler.plan.xla_reach != "block", accumulation)
         self.in_parts = replicas.count > 1 or accumulation > 1
         self.in_lockstep = training and replicas.count > 1 and bool(synchronised_layers(self.model))
-        self._usual_rows = batch_rows / replicas.count
+        self._usual_rows = feed.batch_rows / replicas.count
+        self._spec = feed.spec
         self.graph: tf.Graph | None = None  # the first one traced, to look at
         self.returned: dict[str, Any] = self.state.returned if self.training or not self.state.own_step else {}
         self._packer = Packer()
         self._sums: dict[int, Accumulator] = {}
-        with tf.device("CPU:0"):
+        with on_host():
             self._pending = tf.Variable(0, dtype=tf.int64, trainable=False)
 
         # An XLA program reads one replica's variables, so each replica has its own.
@@ -73,11 +76,14 @@ class Step:
         if self.accumulation == 1:
             return self._reduce_and_finish(parts)
         self.replicas.each(lambda replica, part: self._sum_of(replica).add(part), parts)
-        return tf.cond(self._pending.assign_add(1) >= self.accumulation, self.flush, lambda: tf.constant(True))
+        with on_host():
+            due = self._pending.assign_add(1) >= self.accumulation
+        return tf.cond(due, self.flush, lambda: tf.constant(True))
 
     def flush(self) -> tf.Tensor:
         """Update with what is accumulated. The loop also calls it when an epoch ends between two updates."""
-        self._pending.assign(0)
+        with on_host():
+            self._pending.assign(0)
         return self._reduce_and_finish(self.replicas.each(lambda replica: self._sum_of(replica).take()))
 
     def start_at(self, step_in_epoch: int) -> None:
@@ -86,6 +92,17 @@ class Step:
             self._pending.assign(step_in_epoch % self.accumulation)
             for accumulator in self._sums.values():
                 accumulator.take()
+
+    def steps_past_divergence(self) -> int | None:
+        """How many steps of the last block ran idle after training diverged, or None if it has not.
+
+        Reading every device's count is also the wait for each of them that ends a timing.
+        """
+        skips = self.replicas.each(lambda _: int(self.state.skipped_in_a_row.numpy()))[0]
+        if skips < self.update.most_skips or not self.training:
+            return None
+        self.replicas.each(lambda _: self.state.skipped_in_a_row.assign(0))
+        return (skips - self.update.most_skips) * self.accumulation + int(self._pending.numpy())
 
     def _sum_of(self, replica: int) -> Accumulator:
         if replica not in self._sums:
@@ -99,7 +116,7 @@ class Step:
 
     def _forward_and_backward(self, batch: Any) -> Part:
         model, state = self.model, self.state
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(narrowed(batch, self._spec))
         rows = rows_of(x)
         before = [tf.identity(statistic) for statistic in state.statistics] if self.in_parts else []
         with tf.GradientTape(persistent=self.in_parts, watch_accessed_variables=self.training) as tape:
@@ -150,14 +167,21 @@ class Step:
             part = self._run_part[replica](shard.own_rows())
             undefined = tf.equal(shard.rows, 0) & tf.math.is_nan(part.vector)  # means over no rows
             return part._replace(vector=tf.where(undefined, tf.zeros_like(part.vector), part.vector))
+        if tf.executing_eagerly() and not shard.rows and not self._packer.knows_layout:
+            # A trace would take both branches, and so learn what zeros to send.
+            with self.state.preserved(updates=False):
+                work()
         lap = f"compute/{self.replicas.devices.first_replica + replica}"
-        with self.stopwatch.timing(lap, after=shard.batch) as until:
+        with self.stopwatch.timing(lap, shard.batch, [self.replicas.devices.names[replica]]) as until:
             return until(unless_empty(shard, work, self._packer.zeros))
 
     def _reduce_and_finish(self, parts: list[Packed]) -> tf.Tensor:
         if self.replicas.count > 1:
-            with self.stopwatch.timing("all_reduce", after=parts) as until, tf.name_scope("all_reduce"):
-                parts = until(self.replicas.sum(parts))
+            parts = self.replicas.each(lambda _, part: self._packer.shaped(part), parts)
+            with self.stopwatch.timing("all_reduce", parts, self.replicas.devices.names) as until:
+                with tf.name_scope("all_reduce"):
+                    parts = self.replicas.sum(parts)
+                until(parts)
         return self.replicas.each(lambda replica, total: self._run_finish[replica](total, replica), parts)[0]
 
     def _finish(self, packed: Packed, replica: int) -> tf.Tensor:
@@ -180,7 +204,9 @@ def unless_empty(shard: Shard, work: Callable, otherwise: Callable) -> Any:
     """An empty shard would give NaN in batch statistics and in any mean."""
     if isinstance(shard.rows, int) and shard.rows:
         return work()
-    return tf.cond(tf.convert_to_tensor(shard.rows > 0), work, otherwise)
+    with on_host():
+        has_rows = tf.convert_to_tensor(shard.rows > 0)
+    return tf.cond(has_rows, work, otherwise)
 
 
 def _in_scope(function: Callable, scope: str) -> Callable:

@@ -14,14 +14,21 @@ from trainer.patching import patched
 
 # Each skip halves the loss scale, so after this many in a row no scale will help.
 MOST_SKIPS_IN_A_ROW = 32
+# Choosing between a table's old and new values reads all of it, where its update touches a few rows. Above about
+# this size that costs a GPU more than waiting for the host does.
+LARGEST_SELECTED_TABLES_BYTES = 64 * 2**20
 
 
 class Update:
+    """Applies gradients if they are finite. After too many that are not, it applies none, and counts the tries."""
+
     def __init__(self, state: State, compiler: Compiler) -> None:
         self.state = state
         self.scaled = state.scales_loss or compiler.plan.precision == "mixed_float16"
         self._clustering = compiler.clustering
         self._in_cpu_xla = compiler.setting.in_cpu_xla
+        self._in_gpu_xla = compiler.setting.device == "GPU" and compiler.plan.xla_reach in ("update", "step", "block")
+        self.most_skips = MOST_SKIPS_IN_A_ROW if self.scaled else 1
 
     def scale(self) -> Any:
         """What the loss is multiplied by, so that float16 gradients do not underflow."""
@@ -43,7 +50,23 @@ class Update:
             gradients = [private.xla_barrier(one) if isinstance(one, tf.Tensor) else one for one in gradients]
         # One sum per tensor is the cheapest test: an infinity or NaN anywhere survives it.
         sums = [tf.reduce_sum(_values(one)) for one in (loss, *gradients, *statistics) if one is not None]
-        finite = tf.math.is_finite(tf.add_n([tf.cast(total, tf.float32) for total in sums]))
+        going = state.skipped_in_a_row < self.most_skips
+        good = going & tf.math.is_finite(tf.add_n([tf.cast(total, tf.float32) for total in sums]))
+        if self._in_gpu_xla and self._table_bytes(gradients) <= LARGEST_SELECTED_TABLES_BYTES:
+            self._apply_and_select(good, gradients, statistics)
+        else:
+            self._apply_in_a_branch(good, gradients, statistics)
+        if self.scaled:
+            self._adjust_scale(good, going)
+        return self.count(good)
+
+    def _table_bytes(self, gradients: list[Any]) -> int:
+        pairs = zip(gradients, self.state.model.trainable_weights, strict=True)
+        tables = [weight.value for gradient, weight in pairs if isinstance(gradient, tf.IndexedSlices)]
+        return sum(table.shape.num_elements() * table.dtype.size for table in tables)
+
+    def _apply_in_a_branch(self, good: tf.Tensor, gradients: list[Any], statistics: list[tf.Tensor]) -> None:
+        state = self.state
 
         def apply() -> None:
             with self._clustering():
@@ -56,17 +79,27 @@ class Update:
             for variable, settled in zip(state.statistics, state.settled, strict=True):
                 variable.assign(settled)
 
-        tf.cond(finite, apply, skip)
-        if self.scaled:
-            self._adjust_scale(finite)
-        return self.count(finite)
+        tf.cond(good, apply, skip)
+
+    def _apply_and_select(self, good: tf.Tensor, gradients: list[Any], statistics: list[tf.Tensor]) -> None:
+        """The host takes a GPU's branches, and has to wait for the flag. XLA fuses this choice into the update."""
+        state = self.state
+        updated = [*state.model.trainable_weights, *state.groups()["optimizer"], state.learning_rate]
+        before = [variable.value.read_value() for variable in updated]
+        self._apply(gradients)
+        for variable, old in zip(updated, before, strict=True):
+            variable.assign(tf.where(good, variable.value, old))
+        for variable, settled, value in zip(state.statistics, state.settled, statistics, strict=True):
+            kept = tf.where(good, value, settled.value)
+            variable.assign(kept)
+            settled.assign(kept)
 
     def count(self, finite: tf.Tensor) -> tf.Tensor:
         state = self.state
-        skipped = tf.cast(~finite, tf.int64)
-        state.skipped.assign_add(skipped)
-        in_a_row = state.skipped_in_a_row.assign((state.skipped_in_a_row + 1) * skipped)
-        return in_a_row < (MOST_SKIPS_IN_A_ROW if self.scaled else 1)
+        going = state.skipped_in_a_row < self.most_skips
+        state.skipped.assign_add(tf.cast(going & ~finite, tf.int64))
+        in_a_row = state.skipped_in_a_row.assign((state.skipped_in_a_row + 1) * tf.cast(~(going & finite), tf.int64))
+        return in_a_row < self.most_skips
 
     def _apply(self, gradients: list[Any]) -> None:
         optimizer, weights = self.state.optimizer, self.state.model.trainable_weights
@@ -89,11 +122,13 @@ class Update:
         if (rate := getattr(self.state.optimizer, "learning_rate", None)) is not None:
             self.state.learning_rate.assign(keras.ops.cast(rate, "float32"))
 
-    def _adjust_scale(self, finite: tf.Tensor) -> None:
+    def _adjust_scale(self, finite: tf.Tensor, going: tf.Tensor) -> None:
         state = self.state
         steady = tf.where(finite, state.steady_updates + 1, tf.zeros([], tf.int64))
         grow = steady >= state.growth_steps
-        state.loss_scale.assign(state.loss_scale * tf.where(finite, tf.where(grow, 2.0, 1.0), 0.5))
+        state.loss_scale.assign(
+            state.loss_scale * tf.where(finite, tf.where(grow, 2.0, 1.0), tf.where(going, 0.5, 1.0))
+        )
         state.steady_updates.assign(steady * tf.cast(~grow, tf.int64))
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from trainer.data import loading
+from trainer.data.batches import some_inputs
 from trainer.engine.loop import Loop, Schedule
 from trainer.errors import BadInput
 from trainer.inference.trained import Trained
@@ -20,17 +21,15 @@ def evaluate(trained: Trained, other_data: bool) -> dict[str, Any]:
         raise BadInput("The run was made by trainer.fit, so it names no data. Add, say, data=npz data.path=FILE.")
     if other_data and "validation_fraction" in config.data:
         config.data["validation_fraction"] = 0
-    examples = loading.load(config, trained.description)
+    examples = loading.load(config, trained.description, trained.devices)
     part = examples.train if examples.validation is None else examples.validation
-    data = loading.fit_arguments(part, config.train.batch_size or 64, shuffle=False)
+    data = loading.batched(examples, part, config.train.batch_size or 64, False, trained.devices)
     description = trained.description or examples.description
-    y_pred = (
-        assembly.check_fit(model, examples.description, loading.some_inputs(data)) if examples.description else None
-    )
+    y_pred = assembly.check_fit(model, examples.description, some_inputs(data)) if examples.description else None
     if config.model:
         compile_model(model, replace(config, schedule={}), description, y_pred, None)
-    with process_settings(config):
-        ready = prepare(config, Job(model, data, None, Schedule(1), shuffle=False), trained.devices)
+    with process_settings(config, trained.devices):
+        ready = prepare(config, Job(model, data, None, Schedule(1)), trained.devices)
         # One pass is too short to tune for.
         plan = Space(config.compile, ready).first_round()[0]
         return Loop(ready.session, plan, ready.feed, None, ready.schedule).evaluate(ready.feed)

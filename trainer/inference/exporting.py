@@ -8,14 +8,19 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from trainer.devices import cudnn
 from trainer.errors import BadInput
 from trainer.inference.trained import Trained
 
 
 def export(trained: Trained, format: str, output: Path) -> None:
+    """It is traced without cuDNN, whose op a machine with no GPU cannot serve."""
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=output.parent, prefix=".draft") as folder:
+        with (
+            tempfile.TemporaryDirectory(dir=output.parent, prefix=".draft") as folder,
+            cudnn.generic_loops(trained.model),
+        ):
             draft = Path(folder, output.name)
             if format == "saved_model":
                 _saved_model(trained, draft)

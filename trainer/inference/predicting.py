@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from trainer.data import paths
 from trainer.data.examples import Description
+from trainer.devices import cudnn
 from trainer.errors import BadInput
 from trainer.inference.trained import Trained
 from trainer.models.compiling import gives_logits
@@ -27,7 +28,8 @@ def write_predictions(trained: Trained, source: Path, output: Path | None) -> No
     x, columns = trained.source.read_inputs(source, description)
     positions = columns.pop("position", None)
     columns = {name: list(map(as_text, values)) for name, values in columns.items()}
-    columns |= _predictions(trained.model, x, description, positions)
+    with trained.devices.on_first(), cudnn.where_it_runs(trained.model, trained.devices.names[0]):
+        columns |= _predictions(trained.model, x, description, positions)
     with ExitStack() as stack:
         file: Any = sys.stdout
         try:

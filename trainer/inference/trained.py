@@ -9,7 +9,7 @@ import keras
 from trainer.config import targets
 from trainer.config.schema import Config
 from trainer.data.examples import Description
-from trainer.devices import Devices
+from trainer.devices import Devices, cudnn
 from trainer.errors import BadInput
 from trainer.models import assembly, pretrained
 from trainer.storage.run_folder import RunFolder
@@ -21,7 +21,8 @@ class Trained:
     def __init__(self, folder: RunFolder, config: Config, devices: Devices) -> None:
         self.folder, self.config, self.devices = folder, config, devices
         self.description = self._description()
-        self.model = self._model()
+        with devices.on_first():
+            self.model = self._model()
 
     def _description(self) -> Description | None:
         if not self.folder.data_file.exists():
@@ -44,7 +45,8 @@ class Trained:
         # Built again by the user's function, which works for any layer, registered with Keras or not.
         model = assembly.build(self.config, self.description)
         if not model.built:
-            model(self._some_input())
+            with cudnn.generic_loops(model):
+                model(self._some_input())
         assembly.load_weights(model, folder.path)
         return model
 

@@ -12,6 +12,7 @@ from trainer.config import targets
 from trainer.config.schema import Config, Train
 from trainer.data import paths
 from trainer.data.examples import Description
+from trainer.devices import cudnn
 from trainer.errors import BadInput
 
 
@@ -39,7 +40,8 @@ def check_fit(model: keras.Model, data: Description, x: Any) -> Any:
     got = tuple(x.shape[1:])
     if isinstance(wanted, tuple) and not _shapes_fit(wanted[1:], got):
         raise BadInput(f"The model takes examples shaped {wanted[1:]}, and the data's are {got}. Change one of them.")
-    y_pred = private.call_model(model, x, training=False)
+    with cudnn.generic_loops(model):
+        y_pred = private.call_model(model, x, training=False)
     width = getattr(y_pred, "shape", [None])[-1]
     if width is None or keras.tree.is_nested(y_pred):
         return y_pred

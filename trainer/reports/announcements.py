@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainer.config.schema import Config
+from trainer.devices import cudnn
 from trainer.engine.callbacks import Callbacks
 from trainer.engine.loop import Loop
 from trainer.reports import summary, text
@@ -44,6 +45,8 @@ def header(
         if checkpoint
         else []
     )
+    if session.devices.kind == "GPU" and cudnn.layers_of(loop.model) and not (plan.model_in_xla or ran["cudnn_rnn"]):
+        notes.append("cuDNN does not run on this GPU, so recurrent layers take Keras's generic loop.")
     if callbacks.per_batch[True]:
         names = ", ".join(type(callback).__name__ for callback in callbacks.per_batch[True])
         notes.append(f"{names} has batch hooks, so each step is a call of its own.")
@@ -85,8 +88,9 @@ def divergence(loop: Loop) -> str:
         f"{cause}: the loss or its gradients were not finite at step {loop.progress.step}.{kept} "
         "Lower the learning rate, set global_clipnorm on the optimizer, or look for NaN in the data."
         + (
-            " Under XLA, a label or token id out of range also ends so, as does a loop longer than compile.loop_limit."
-            if loop.plan.model_in_xla
+            " Under XLA or on a GPU, a label or token id out of range also ends so, as does a loop under XLA that is "
+            "longer than compile.loop_limit."
+            if loop.plan.model_in_xla or loop.session.devices.kind == "GPU"
             else ""
         )
     )

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.config.schema import Distribute
-from trainer.devices import hardware, select
+from trainer.devices import hardware, select, setup
 from trainer.errors import TrainerError
 from trainer.reports import summary
 
@@ -20,7 +20,7 @@ XLA_REMEDY = "Use compile=graph meanwhile. On a GPU, install the cuda extra, whi
 TOLERANCE = 5e-3  # allows for TF32
 
 
-def checks() -> Iterator[tuple[str, Callable[[], str], str]]:
+def checks(all_reduce: str) -> Iterator[tuple[str, Callable[[], str], str]]:
     yield "versions", lambda: ", ".join(f"{name} {version}" for name, version in summary.versions().items()), REINSTALL
     yield "CPU", _cpu, ""
     yield "GPU", _gpus, hardware.GPU_REMEDY
@@ -30,7 +30,7 @@ def checks() -> Iterator[tuple[str, Callable[[], str], str]]:
     group = gpus if len(gpus) > 1 else ["CPU:0", "CPU:1"]
     yield (
         "all-reduce",
-        functools.partial(_all_reduce, group),
+        functools.partial(_all_reduce, group, all_reduce),
         "Try distribute.all_reduce=one_device; see NCCL_DEBUG=INFO.",
     )
     remedy = "Install xprof beside tensorboard. On a GPU, let your user read its performance counters, for CUPTI."
@@ -75,12 +75,10 @@ def _xla_step(device: str) -> str:
     return f"its weights are within {difference:.0e} of the CPU's without XLA"
 
 
-def _all_reduce(names: list[str]) -> str:
-    way = "auto" if names[0].startswith("GPU") else "ring"
+def _all_reduce(names: list[str], way: str) -> str:
+    way = "ring" if way == "auto" and names[0].startswith("CPU") else way
     devices = select(Distribute("mirrored", devices=names, all_reduce=way))
-    values = [tf.fill([1024], index + 1.0) for index, _ in enumerate(names)]
-    expected = len(names) * (len(names) + 1) / 2
-    if any((total.numpy() != expected).any() for total in tf.function(devices.all_reduce, autograph=False)(values)):
+    if not setup.sums_right(devices):
         raise TrainerError("The sum is wrong.")
     return f"the sum over {', '.join(names)} is right"
 

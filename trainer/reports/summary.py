@@ -11,7 +11,6 @@ import tensorflow as tf
 
 from trainer import private
 from trainer.compilation import precision
-from trainer.compilation.compiler import CUDNN_LAYERS
 from trainer.config.schema import Config
 from trainer.devices import hardware
 from trainer.engine.loop import Loop
@@ -42,7 +41,6 @@ def peak_device_mb(loop: Loop) -> dict[str, float]:
 def effective(loop: Loop) -> dict[str, Any]:
     plan, session = loop.plan, loop.session
     on_gpu = session.devices.kind == "GPU"
-    recurrent = [layer for layer in private.layers_of(loop.model) if isinstance(layer, CUDNN_LAYERS)]
     return {
         "run_eagerly": plan.run_eagerly,
         "jit_compile": plan.jit_compile,
@@ -53,7 +51,7 @@ def effective(loop: Loop) -> dict[str, Any]:
         "rewrites": list(plan.rewrites),
         "grappler": dict(plan.grappler),
         "tf32": on_gpu and tf.config.experimental.tensor_float_32_execution_enabled(),
-        "cudnn_rnn": any(not layer.supports_jit for layer in recurrent) and not plan.model_in_xla,  # cuDNN clears it
+        "cudnn_rnn": loop.program.compiler.uses_cudnn,
         "loss_scaling": loop.program.step.update.scaled,
         "deterministic": private.determinism_enabled(),
         "device_type": session.devices.kind,

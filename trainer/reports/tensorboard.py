@@ -110,7 +110,7 @@ class TensorBoardReport(Observer):
         blocks, self._steady = self._steady, []
         if not blocks:
             return {}
-        devices, flops = self.loop.session.devices, self.loop.session.state.flops_per_example
+        devices, flops = self.loop.session.devices, self.loop.session.state.built.flops_per_example
         steps, seconds = sum(block.steps for block in blocks), sum(block.seconds for block in blocks)
         rate = sum(block.examples for block in blocks) / seconds
         step_ms = seconds / steps * 1e3

@@ -10,12 +10,12 @@ import numpy as np
 from trainer.config import schema
 from trainer.engine import identity
 from trainer.engine.callbacks import Callbacks
-from trainer.engine.feed import Feed, Position
 from trainer.engine.loop import Loop, Observer, Progress
 from trainer.engine.session import Session
 from trainer.engine.state import State
 from trainer.engine.timing import Timing
 from trainer.errors import BadInput
+from trainer.feeds import Feed, Position
 from trainer.storage import checkpoints
 from trainer.storage.checkpoints import Checkpoint
 from trainer.storage.run_folder import RunFolder

@@ -18,7 +18,7 @@ from trainer.engine import identity
 from trainer.storage import files
 from trainer.tuning.candidates import Space
 
-REVISION = 2  # raise it when the candidates or the rewrites change
+REVISION = 3  # raise it when the candidates or the rewrites change
 
 
 def key(config: Config, space: Space) -> str:

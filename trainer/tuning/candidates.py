@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from typing import NamedTuple
 
 import keras
 
@@ -10,14 +11,24 @@ from trainer.compilation import rewrites
 from trainer.compilation.plan import Plan
 from trainer.compilation.rewrites.base import has_steady_shapes
 from trainer.config.schema import Compile
-from trainer.devices import hardware
+from trainer.devices import cudnn, hardware
 from trainer.job import Prepared
 
-# Rough figures for a first guess, from two CPU cores. They decide only whether a short run waits for XLA.
-FLOPS_PER_SECOND = 2e11
-STEP_SECONDS_PER_WEIGHT = 5e-5
-XLA_SAVING = 0.45
-XLA_SECONDS, XLA_SECONDS_PER_WEIGHT = 0.3, 0.02
+
+class Costs(NamedTuple):
+    """Rough figures for a first guess. They decide only whether a short run waits for XLA."""
+
+    flops_per_second: float
+    step_seconds_per_weight: float
+    xla_saving: float  # as a share of the step
+    xla_seconds: float
+    xla_seconds_per_weight: float
+
+
+# The CPU's are from two cores. The GPU's are estimates: its arithmetic is a hundred times as fast, each weight costs
+# some twenty launches of a kernel, and XLA spends seconds on trying kernels out.
+CPU_COSTS = Costs(2e11, 5e-5, 0.45, 0.3, 0.02)
+GPU_COSTS = Costs(2e13, 1.5e-4, 0.5, 2.0, 0.1)
 STEPS_IN_AN_UNKNOWN_EPOCH = 200
 
 
@@ -34,6 +45,7 @@ class Space:
             loop_limit=config.loop_limit if config.jit_compile or config.xla_reach else None,
             steps_per_execution=config.steps_per_execution,
         )
+        self._has_cudnn_layers = self.device == "GPU" and bool(cudnn.layers_of(self.session.model))
         self.reaches = self._reaches()
         self.precisions = self._precisions()
 
@@ -46,7 +58,9 @@ class Space:
         if self.device == "TPU":
             return ["step"]
         if config.jit_compile:
-            return ["step", "block"] if config.measure else ["step"]
+            # XLA cannot compile cuDNN, which is likely faster than the loop that it can.
+            beside_cudnn: list[str | None] = ["update"] if self._has_cudnn_layers else []
+            return [*beside_cudnn, "step", *["block"] * config.measure]
         return [None, "update", "step", "block"] if config.measure else [None]
 
     def _precisions(self) -> list[str | None]:
@@ -92,13 +106,17 @@ class Space:
             layers = private.layers_of(self.session.model) if plan.model_in_xla else []
             if unfit := [one.name for one in layers if not (one.supports_jit or isinstance(one, keras.layers.RNN))]:
                 return f"layer {unfit[0]} does not support XLA"
-        if free and cpu and plan.xla_reach == "block" and self.session.state.convolves:
+        if free and cpu and plan.xla_reach == "block" and self.session.state.built.convolves:
             return "inside an XLA loop, CPU convolutions run without their fast kernels"
         return None
 
+    def as_unmeasured(self, plan: Plan) -> Plan:
+        """The rewrites were tuned on a CPU, so elsewhere they have to win a race first."""
+        return replace(plan, rewrites=()) if self.rewrites_are_open and self.device != "CPU" else plan
+
     def first_round(self) -> list[Plan]:
         """The guess, then one plan for each reach and precision."""
-        plans = [self.plan(*pair) for pair in itertools.product(self.reaches, self.precisions)]
+        plans = [self.as_unmeasured(self.plan(*pair)) for pair in itertools.product(self.reaches, self.precisions)]
         possible = [plan for plan in plans if not self.ruled_out(plan)]
         kept = [plan for plan in possible if not self._is_second_best(plan, possible)]
         guess = self._guessed_reaches()
@@ -108,16 +126,21 @@ class Space:
         """A close relative is nearly always faster, so only `trainer tune` tries this one."""
         if plan.xla_reach == "step" and self.device == "CPU":
             # XLA's convolutions are slower than oneDNN's.
-            convolutional = self.session.state.convolution_share > 0.5 and None in self.reaches
+            convolutional = self.session.state.built.convolution_share > 0.5 and None in self.reaches
             if convolutional or replace(plan, xla_reach="block") in possible:
                 return True
         return plan.precision == "mixed_bfloat16" and replace(plan, precision="bfloat16_products") in possible
 
     def variations(self, plan: Plan) -> list[Plan]:
-        """The leader less its rewrites, and less each of them."""
-        found = [replace(plan, rewrites=())] if self.rewrites_are_open else []
-        if self.rewrites_are_open:
-            found += [replace(plan, rewrites=tuple(n for n in plan.rewrites if n != name)) for name in plan.rewrites]
+        """The leader less its rewrites, and less each of them. Off the CPU: with all that fit, and with each."""
+        if not self.rewrites_are_open:
+            return []
+        if self.device == "CPU":
+            choices = [(), *(tuple(other for other in plan.rewrites if other != name) for name in plan.rewrites)]
+        else:
+            fitting = self.plan(plan.xla_reach, plan.precision).rewrites
+            choices = [fitting, *((name,) for name in fitting)]
+        found = [replace(plan, rewrites=names) for names in choices]
         return [one for one in dict.fromkeys(found) if one != plan and not self.ruled_out(one)]
 
     def _guessed_reaches(self) -> list[str | None]:
@@ -125,20 +148,23 @@ class Space:
         recurrent = any(isinstance(layer, keras.layers.RNN) for layer in private.layers_of(model))
         order: list[str | None] = [None, "update", "block", "step"]
         if self._xla_pays() and not state.own_step:
-            if recurrent:
+            if self._has_cudnn_layers or (recurrent and self.device == "CPU"):
                 order = ["update", "block", "step", None]
             elif self.device != "CPU":
                 order = ["step", "block", "update", None]
-            elif not state.convolves:
+            elif not state.built.convolves:
                 order = ["block", "step", "update", None]
-        elif self.device == "CPU" and model.jit_compile and not state.convolves:
+        elif self.device == "CPU" and model.jit_compile and not state.built.convolves:
             # Keras never picks XLA on a CPU, so the user did.
             order = ["block", "step", "update", None]
         return [*order, "clusters"]
 
     def _xla_pays(self) -> bool:
         feed, weights = self.ready.feed, len(self.session.model.trainable_weights)
-        flops = self.session.state.flops_per_example * feed.batch_rows
-        step = flops / FLOPS_PER_SECOND + weights * STEP_SECONDS_PER_WEIGHT
-        compiles = 1 + self.ready.later_compiles
-        return self.steps * step * XLA_SAVING > compiles * (XLA_SECONDS + weights * XLA_SECONDS_PER_WEIGHT)
+        costs = CPU_COSTS if self.device == "CPU" else GPU_COSTS
+        # Accelerators work side by side, where virtual CPU devices share their cores.
+        rows = feed.batch_rows / (1 if self.device == "CPU" else self.session.devices.replicas)
+        step = self.session.state.built.flops_per_example * rows / costs.flops_per_second
+        step += weights * costs.step_seconds_per_weight
+        compiling = (1 + self.ready.later_compiles) * (costs.xla_seconds + weights * costs.xla_seconds_per_weight)
+        return self.steps * step * costs.xla_saving > compiling

@@ -12,12 +12,12 @@ from trainer import private
 from trainer.compilation import precision
 from trainer.compilation.compiler import Compiler
 from trainer.compilation.plan import Plan
-from trainer.devices import Devices
-from trainer.engine.batches import map_present
+from trainer.data.batches import first_rows, rows_of
+from trainer.devices import Devices, cudnn
 from trainer.engine.own_step import losses_in
 from trainer.engine.replicas import OneReplica
-from trainer.engine.state import preserved
 from trainer.engine.step import Step
+from trainer.engine.variables import preserved
 from trainer.patching import patched
 from trainer.tuning.candidates import Space
 
@@ -27,7 +27,16 @@ TOLERANCES = {"float32": 0.02, "tf32": 0.1, "16 bits": 0.5}
 NEGLIGIBLE = 0.02
 ROUNDING = 4 * float(np.finfo(np.float32).eps)
 REFERENCE = Plan(run_eagerly=True)
+# An eager step keeps far more than a compiled one, so a whole batch may not fit where the plan does.
+MOST_ROWS_ON_AN_ACCELERATOR = 8
 LOSS_SCALE = 256.0  # low enough not to overflow on the first try
+
+
+def tolerance(policy: str, device: str) -> float:
+    if policy not in ("float32", "float64"):
+        return TOLERANCES["16 bits"]
+    tf32 = device == "GPU" and tf.config.experimental.tensor_float_32_execution_enabled()
+    return TOLERANCES["tf32" if tf32 else "float32"]
 
 
 @contextmanager
@@ -58,30 +67,38 @@ class Checker:
     def __init__(self, space: Space) -> None:
         self._space, self._session = space, space.session
         feed = space.ready.feed
-        # One replica's rows, which is what a device has room for.
+        self._can_shrink = self._session.state.built.takes_any_rows
+        # One replica's rows, so that the rewrites take the forms that they train in.
         rows = -(-feed.batch_rows // self._session.devices.replicas)
-        self._batch = map_present(lambda leaf: leaf[:rows], feed.sample) if rows < feed.batch_rows else feed.sample
+        few = self._can_shrink and space.device != "CPU"
+        self._batch = first_rows(feed.sample, min(rows, MOST_ROWS_ON_AN_ACCELERATOR) if few else rows)
 
     def allows(self, plan: Plan, deviation: float) -> bool:
-        if (plan.precision or precision.own_precision(self._session.model)) not in ("float32", "float64"):
-            return deviation <= TOLERANCES["16 bits"]
-        tf32 = self._space.device == "GPU" and tf.config.experimental.tensor_float_32_execution_enabled()
-        return deviation <= TOLERANCES["tf32" if tf32 else "float32"] or (
-            deviation <= TOLERANCES["16 bits"] and deviation <= 3 * self._sensitivity()
-        )
+        allowed = tolerance(plan.precision or precision.own_precision(self._session.model), self._space.device)
+        return deviation <= allowed or (deviation <= TOLERANCES["16 bits"] and deviation <= 3 * self._sensitivity())
 
     def deviation(self, plan: Plan) -> float:
         # The reference is taken anew each time, since rehearsals in between move the weights.
-        return self._difference(self._results(REFERENCE), self._results(plan))
+        return self._difference(self._reference(), self._results(plan))
+
+    def _reference(self) -> list[np.ndarray]:
+        while True:
+            try:
+                with cudnn.generic_loops(self._session.model):
+                    return self._results(REFERENCE)
+            except tf.errors.ResourceExhaustedError:
+                if not self._can_shrink or rows_of(self._batch) == 1:
+                    raise
+            self._batch = first_rows(self._batch, -(-rows_of(self._batch) // 4))
 
     def _sensitivity(self) -> float:
         """How far the reference itself moves when each weight is off by a rounding. In a very deep net that is far."""
-        exact, weights = self._results(REFERENCE), self._session.model.trainable_weights
+        exact, weights = self._reference(), self._session.model.trainable_weights
         random = np.random.default_rng(0)
         with self._session.replicas.on(0), preserved(weights):
             for weight in weights:
                 weight.assign(weight.numpy() * (1 + ROUNDING * random.standard_normal(weight.shape)))
-            return self._difference(exact, self._results(REFERENCE))
+            return self._difference(exact, self._reference())
 
     def _difference(self, reference: list[np.ndarray], other: list[np.ndarray]) -> float:
         """The largest relative error, among the loss and each weight's gradient."""
@@ -95,8 +112,9 @@ class Checker:
 
     def _results(self, plan: Plan) -> list[np.ndarray]:
         state = self._session.state
-        compiler = Compiler(state.model, plan, self._space.setting(plan))
-        step = Step(compiler, OneReplica(Devices(self._session.devices.names[:1]), state), True, 1, 1)
+        first = Devices(self._session.devices.names[:1])
+        compiler = Compiler(state.model, plan, self._space.setting(plan), first)
+        step = Step(compiler, OneReplica(first, state), True, 1, self._space.ready.feed)
 
         def ours(batch: Any) -> list[tf.Tensor]:
             part = step.forward_and_backward(batch)

@@ -118,7 +118,11 @@ def _search(race: Race, timed: bool) -> tuple[Trial, bool]:
     space = race.space
     first_round = space.first_round()
     # Should every rewritten plan fail, the plain ones remain.
-    fallbacks = [plan for plan in space.every() if plan not in first_round and not space.ruled_out(plan)]
+    fallbacks = [
+        plan
+        for plan in map(space.as_unmeasured, space.every())
+        if plan not in first_round and not space.ruled_out(plan)
+    ]
     _enter_until_one_runs(race, first_round + fallbacks, timed)
     if not (timed and race.can_afford_another()):
         return race.running[0], False

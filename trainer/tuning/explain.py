@@ -46,9 +46,10 @@ def explain(space: Space, plan: Plan) -> tuple[dict[str, Any], dict[str, str]]:
 
 
 def _step(space: Space, plan: Plan) -> Any:
-    session, rows = space.session, space.ready.feed.batch_rows
-    compiler = Compiler(session.model, plan, space.setting(plan))
-    step = make_step(compiler, OneReplica(Devices(session.devices.names[:1]), session.state), True, 1, rows)
+    session = space.session
+    first = Devices(session.devices.names[:1])
+    compiler = Compiler(session.model, plan, space.setting(plan), first)
+    step = make_step(compiler, OneReplica(first, session.state), True, 1, space.ready.feed)
     return compiler.entry(step.whole, "step")
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from trainer.compilation.plan import Plan
 from trainer.devices import hardware
 from trainer.engine.program import Program
-from trainer.errors import BadInput
+from trainer.errors import BadInput, first_line
 from trainer.tuning.candidates import Space
 from trainer.tuning.checking import Checker
 
@@ -70,7 +70,6 @@ class Race:
         trial = self.trials[plan] = Trial(plan)
         leader = min((other.step_ms or math.inf for other in self.running), default=math.inf)
         try:
-            self.session.state.skipped_in_a_row.assign(0)
             program = self._program(plan)
             first_ms = self._step_ms(plan, 1)
             program.compile_seconds = trial.compile_seconds = program.compile_seconds or first_ms / 1e3
@@ -148,4 +147,4 @@ class Race:
 def _reason(error: Exception) -> str:
     if "ResourceExhausted" in type(error).__name__:
         return "out of memory"
-    return "failed: " + next((line.strip() for line in str(error).splitlines() if line.strip()), repr(error))[:120]
+    return "failed: " + first_line(error)[:120]

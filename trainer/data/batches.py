@@ -1,0 +1,157 @@
+"""Batches, as every source hands them over: arrays in memory, or a stream."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from trainer.devices import Devices, on_host
+from trainer.errors import BadInput
+
+Nest = Any  # a tensor, or tuples and dicts of them, with None for an optional input that is absent
+Batch = Nest  # `x`, `(x, y)` or `(x, y, sample_weight)`
+
+
+@dataclass
+class Arrays:
+    """All examples, in the host's memory."""
+
+    tensors: Batch
+    batch_size: int
+    shuffle: bool
+    user_sharded: bool = False  # each worker's data function gave it other examples
+
+    @staticmethod
+    def of(arrays: Batch, batch_size: int, shuffle: bool) -> "Arrays":
+        with on_host():
+            return Arrays(map_present(_tensor, keras.tree.lists_to_tuples(arrays)), batch_size, shuffle)
+
+    @property
+    def rows(self) -> int:
+        return rows_of(self.tensors)
+
+    @property
+    def steps(self) -> int:
+        return math.ceil(self.rows / self.batch_size)
+
+
+class EpochHooks(Protocol):
+    def begin(self, passes: int, seed: int) -> None: ...
+    def end(self) -> None: ...
+
+
+@dataclass
+class Stream:
+    """Batches that arrive through `tf.data`."""
+
+    open_pass: Callable[[int], tf.data.Dataset]  # the batches of the pass with this number
+    steps: int | None  # batches in a pass, if known
+    endless: bool = False
+    restarts: bool = True  # a generator does not: it can only go on
+    replays: bool = False  # every pass is the same dataset, whose order depends on how often it was iterated
+    hooks: EpochHooks | None = None
+    in_memory: bool = False  # so a pass is cheap, and opening one changes nothing
+    sharded: bool = False  # a batch holds this worker's rows alone
+    user_sharded: bool = False  # and the user's data function chose them
+
+    @staticmethod
+    def of(open_pass: Callable[[int], tf.data.Dataset], **traits: Any) -> "Stream":
+        with on_host():
+            return Stream(open_pass, int(open_pass(0).cardinality()), **traits)
+
+
+Batches = Arrays | Stream
+
+
+def steps_per_pass(batches: Batches, devices: Devices) -> int | None:
+    """Workers with shares of their own go on until the longest is used up."""
+    if not (batches.user_sharded or (isinstance(batches, Stream) and batches.sharded)):
+        return batches.steps
+    steps = devices.all_gather(batches.steps)
+    return None if None in steps else max(steps)
+
+
+def own_rows(order: np.ndarray, batch_size: int, devices: Devices) -> tuple[np.ndarray, int]:
+    """This worker's rows of each batch of `order`, one batch after another, and how many it has of a full batch."""
+    whole = len(order) // batch_size * batch_size
+    start, end = devices.worker_bounds(batch_size)
+    full, last = order[:whole].reshape(-1, batch_size), order[whole:]
+    own = np.concatenate([full[:, start:end].ravel(), last[slice(*devices.worker_bounds(len(last)))]])
+    return own, max(end - start, 1)
+
+
+def shuffled(rows: int, seed: int | None, passes: int) -> np.ndarray:
+    return np.arange(rows) if seed is None else np.random.default_rng([seed, passes]).permutation(rows)
+
+
+def leaves_of(nest: Nest) -> list[Any]:
+    return [leaf for leaf in tf.nest.flatten(nest) if leaf is not None]
+
+
+def map_present(function: Callable, nest: Nest) -> Nest:
+    return tf.nest.map_structure(lambda leaf: None if leaf is None else function(leaf), nest)
+
+
+def rows_of(batch: Batch) -> Any:
+    """An int where the shape is known. An op would take the whole array to the GPU, to learn its length."""
+    leaf = leaves_of(batch)[0]
+    return keras.ops.shape(leaf)[0] if leaf.shape[0] is None else leaf.shape[0]
+
+
+def first_rows(batch: Batch, count: int) -> Batch:
+    def cut(leaf: Any) -> Any:
+        if isinstance(leaf, tf.SparseTensor):
+            return tf.sparse.slice(leaf, [0] * leaf.shape.rank, [count, *leaf.dense_shape[1:]])
+        return leaf[:count] if leaf.shape.rank else leaf
+
+    with on_host():
+        return batch if rows_of(batch) <= count else map_present(cut, batch)
+
+
+def blank(spec: Nest, rows: int) -> Batch:
+    """A batch of zeros."""
+
+    def zeros(one: Any) -> Any:
+        if isinstance(one, tf.OptionalSpec):
+            return tf.experimental.Optional.empty(None)
+        if isinstance(one, tf.SparseTensorSpec):
+            raise BadInput("Sparse batches cannot be shared out among workers. Make them dense in the data function.")
+        dense = tf.zeros([rows, *(size or 1 for size in one.shape[1:])], one.dtype)
+        if isinstance(one, tf.RaggedTensorSpec):
+            return tf.RaggedTensor.from_tensor(
+                dense, ragged_rank=one.ragged_rank, row_splits_dtype=one.row_splits_dtype
+            )
+        return dense
+
+    return tf.nest.map_structure(zeros, spec)
+
+
+def some_inputs(batches: Batches) -> tf.Tensor:
+    """Two rows of `x`, for data whose passes can be opened again."""
+    if isinstance(batches, Arrays):
+        return first_rows(batches.tensors[0], 2)
+    with on_host():
+        dataset = batches.open_pass(0)
+        x = next(iter(dataset.take(1)), blank(dataset.element_spec, rows=2))[0]  # a worker's share may be empty
+    return first_rows(x, 2)
+
+
+class _Borrowed:
+    """TensorFlow copies a NumPy array before converting it, which copies again. It converts this one only."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self._array = array
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return self._array
+
+
+def _tensor(array: Any) -> Any:
+    if isinstance(array, np.ndarray) and array.dtype.kind in "biuf":
+        array = array.astype(keras.config.floatx(), copy=False) if array.dtype.kind == "f" else array
+        return tf.constant(_Borrowed(array))
+    return tf.identity(array if isinstance(array, tf.RaggedTensor) else tf.convert_to_tensor(array))

@@ -1,0 +1,59 @@
+"""From whatever `Model.fit` accepts as data to batches, through Keras's own adapters."""
+
+import inspect
+import itertools
+import random
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from trainer import private
+from trainer.data.batches import Arrays, Batches, Stream
+from trainer.devices import on_host
+from trainer.errors import BadInput
+
+
+def adapted(x: Any, shuffle: bool = False, **arguments: Any) -> Batches:
+    """`arguments` are `Model.fit`'s about data: y, sample_weight, class_weight, batch_size and steps_per_epoch."""
+    leaves = keras.tree.flatten(x) if keras.tree.is_nested(x) or hasattr(x, "shape") else []
+    if any(getattr(leaf, "shape", (1,))[:1] == (0,) for leaf in leaves):
+        raise BadInput("The data has no rows.")
+    reorders = isinstance(x, keras.utils.PyDataset) and x.num_batches is not None
+    with on_host():
+        adapter = private.data_adapter(x, shuffle=shuffle and (reorders or bool(leaves)), **arguments)
+        packed, batch_size = private.array_inputs(adapter) or (None, 0)
+        if batch_size and not any(isinstance(leaf, tf.SparseTensor) for leaf in keras.tree.flatten(packed)):
+            return Arrays.of(packed, batch_size, shuffle)
+        return _stream(x, adapter)
+
+
+def _stream(x: Any, adapter: Any) -> Stream:
+    dataset = adapter.get_tf_dataset()
+    if not isinstance(dataset, tf.data.Dataset):
+        raise BadInput("The dataset is distributed already. Pass the tf.data.Dataset itself, with global batches.")
+    # A generator gives its batches once, but Keras's adapter would serve the first two again on every pass.
+    empty = dataset.take(0)
+    passes = iter([dataset]) if inspect.isgenerator(x) else itertools.repeat(dataset)
+    return Stream(
+        lambda _: next(passes, empty),
+        adapter.num_batches,
+        endless=bool(dataset.cardinality() == tf.data.INFINITE_CARDINALITY),
+        restarts=not inspect.isgenerator(x),
+        replays=isinstance(x, tf.data.Dataset),
+        hooks=_AdapterHooks(adapter),
+    )
+
+
+class _AdapterHooks:
+    """A `PyDataset` is told of each epoch, and its workers start and stop with it."""
+
+    def __init__(self, adapter: Any) -> None:
+        self._adapter = adapter
+
+    def begin(self, passes: int, seed: int) -> None:
+        private.start_adapter_at(self._adapter, random.Random(seed).randrange(2**30) + passes)
+        self._adapter.on_epoch_begin()
+
+    def end(self) -> None:
+        self._adapter.on_epoch_end()

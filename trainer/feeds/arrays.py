@@ -1,0 +1,120 @@
+"""Arrays: kept on each device if they are small enough, and otherwise gathered on the host."""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from trainer import private
+from trainer.data.batches import Arrays, Batch, Nest, Stream, first_rows, leaves_of, map_present, own_rows, shuffled
+from trainer.devices import Devices, on_host
+from trainer.feeds import resident
+from trainer.feeds.feed import Feed
+from trainer.feeds.shards import Shard, shard_bounds
+
+# Resident data takes memory from activations, once per replica.
+RESIDENT_SHARE = 0.1
+
+
+class ArrayReader(NamedTuple):
+    """Each list has an entry for each local replica, on its device."""
+
+    copies: list[Nest]
+    orders: list[tf.Tensor]
+    cursors: list[tf.Variable]  # where in the order the next batch begins, so that the host need not send that
+    start: tf.Tensor
+    rows: int  # per batch, which makes shapes static
+
+    def rewind(self, devices: Devices) -> None:
+        for cursor, device in zip(self.cursors, devices.names, strict=True):
+            with tf.device(device):
+                cursor.assign(self.start)
+
+    def next_shards(self, spec: Nest, devices: Devices) -> list[Shard]:
+        shards = []
+        for replica, (first, count, rows) in enumerate(shard_bounds(self.rows, devices)):
+            device = devices.names[replica]
+            with tf.device(device), tf.name_scope("input"):
+                start = self.cursors[replica].assign_add(self.rows) - self.rows
+                # Not `tf.slice`, whose start XLA takes for a constant, and so compiles anew for every block.
+                picked = tf.gather(self.orders[replica], start + tf.range(first, first + count, dtype=tf.int64))
+                arrays = zip(tf.nest.flatten(self.copies[replica]), tf.nest.flatten(spec), strict=True)
+                leaves = [None if x is None else resident.gather(x, picked, like, device) for x, like in arrays]
+                shards.append(Shard(tf.nest.pack_sequence_as(spec, leaves), rows))
+        return shards
+
+
+class ArrayFeed(Feed):
+    """Arrays on each replica's device, gathered inside the compiled loop."""
+
+    def __init__(self, batches: Arrays, devices: Devices, seed: int) -> None:
+        super().__init__(devices)
+        self.arrays, self.rows, self.steps = batches.tensors, batches.rows, batches.steps
+        self.batch_size = min(batches.batch_size, self.rows)
+        self.has_short_batch = self.rows % self.batch_size > 0
+        self._seed = seed if batches.shuffle else None
+        self._sample = first_rows(self.arrays, self.batch_size)
+        self.spec = map_present(tf.type_spec_from_value, self._sample)
+        self._copies = self._on_each_device(self.arrays)
+        self._orders: tuple[Any, list[tf.Tensor]] = (None, [])
+        self._cursors = []
+        for name in devices.names:
+            with tf.device(name):
+                self._cursors.append(tf.Variable(0, dtype=tf.int64, trainable=False))
+
+    def _on_each_device(self, nest: Nest) -> list[Nest]:
+        if self.devices.kind == "CPU":
+            return [nest] * len(self.devices.names)
+        return [map_present(lambda x, name=name: resident.store(x, name), nest) for name in self.devices.names]
+
+    @property
+    def sample(self) -> Batch:
+        return self._sample
+
+    def reader(self, count: int) -> tuple[ArrayReader, int]:
+        return self._reader_at(self.position.batches, count)
+
+    def rehearsal(self, count: int) -> tuple[ArrayReader, int]:
+        return self._reader_at(0, count)
+
+    def _reader_at(self, batch: int, count: int) -> tuple[ArrayReader, int]:
+        key = (self._seed, self._seed is not None and self.position.passes)
+        if self._orders[0] != key:
+            with on_host():
+                self._orders = (key, self._on_each_device(tf.constant(shuffled(self.rows, *key))))
+        start = batch * self.batch_size
+        full, rest = divmod(self.rows - start, self.batch_size)
+        with on_host():
+            rows = self.batch_size if full else rest
+            reader = ArrayReader(self._copies, self._orders[1], self._cursors, tf.constant(start, tf.int64), rows)
+        return reader, min(count, max(full, 1))
+
+    def advance(self, asked: int, done: int) -> bool:
+        self.position.batches += done
+        return self.position.batches == self.steps
+
+
+def fits_on_device(batches: Arrays, devices: Devices) -> bool:
+    if devices.kind == "CPU":
+        return True
+    leaves, device = leaves_of(batches.tensors), devices.names[0]
+    if any(not isinstance(leaf, tf.Tensor) or leaf.dtype == tf.string for leaf in leaves):
+        return False
+    size = sum(resident.stored_bytes(leaf, device) for leaf in leaves) + batches.rows * tf.int64.size  # and the order
+    # Workers must agree, since the two feeds make different calls.
+    return not devices.most(size > RESIDENT_SHARE * min(map(private.device_memory, devices.names)))
+
+
+def streamed(batches: Arrays, devices: Devices, seed: int) -> Stream:
+    """The same batches as `ArrayFeed` gives, of which each worker gathers its own rows."""
+
+    def gather(picked: tf.Tensor) -> Batch:
+        return map_present(lambda array: tf.gather(array, picked), batches.tensors)
+
+    def open_pass(passes: int) -> tf.data.Dataset:
+        order, size = shuffled(batches.rows, seed if batches.shuffle else None, passes), batches.batch_size
+        if not batches.user_sharded:
+            order, size = own_rows(order, size, devices)
+        numbers = tf.data.Dataset.from_tensor_slices(order).batch(size, drop_remainder=len(order) % size == 0)
+        return numbers.map(tf.autograph.experimental.do_not_convert(gather), 2).prefetch(2)
+
+    return Stream.of(open_pass, sharded=devices.workers > 1, user_sharded=batches.user_sharded)
