@@ -122,6 +122,9 @@ def custom(model, data="arrays"):
     return ["model=custom", f"model._target_=user_project.{model}", "data=custom", f"data._target_=user_project.{data}"]
 
 
+SHARING = [*custom("fixed", "share"), "+model.width=6", "+model.outputs=3"]
+
+
 def at_epoch(epoch, **more):
     listed = "".join(f",{key}:{value}" for key, value in more.items())
     return f"callbacks=[{{_target_:user_project.AtEpoch,epoch:{epoch}{listed}}}]"

@@ -12,7 +12,6 @@ from trainer.devices import Devices, hardware, setup
 def traced(model, plan, overrides=(), data=None):
     _, ready = prepared(model, overrides, data)
     program = ready.session.program(plan, ready.feed)
-    program.feed = ready.feed  # whose variables the trace reads
     return program, program.over_arrays.trace(ready.feed.reader(1)[0], tf.constant(1, tf.int64))
 
 

@@ -13,6 +13,7 @@ from support import *
 
 from trainer.compilation.plan import Plan
 from trainer.feeds import feed_for
+from trainer.feeds.arrays import Cursors
 
 FASHION_MNIST = os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist")  # where Debian puts it
 SMALL = {
@@ -54,11 +55,14 @@ def test_the_experiments_train_resume_and_export_with_the_cpu_s_weights(gpus, mo
         np.testing.assert_allclose(served.serve(x), keras.saving.load_model("cpu/model.keras")(x), atol=1e-3)
 
 
+@pytest.mark.skipif(
+    not (Path(FASHION_MNIST).is_dir() or os.environ.get("CI")),
+    reason="Install Debian's dataset-fashion-mnist, or set FASHION_MNIST to its folder.",
+)
 @one_and_two_gpus
 def test_the_experiments_learn_fashion_mnist_from_its_bytes(gpus, cli):
     import standin
 
-    assert Path(FASHION_MNIST).is_dir(), "Install Debian's dataset-fashion-mnist, or set FASHION_MNIST to its folder."
     data = ["data=idx", f"data.path={FASHION_MNIST}", "train.batch_size=128", "model.widths=[64]"]
     cli(*experiment(gpus), *data, "train.epochs=1", "run_dir=run")
     assert summary("run")["metrics"]["val_accuracy"] > 0.8
@@ -77,7 +81,7 @@ def test_arrays_of_every_type_and_width_are_gathered_on_the_gpu():
         feed = feed_for(adapted(x, batch_size=7), select(compose([]).distribute))
         reader, _ = feed.reader(1)
         before = standin.traffic()["bytes to host"]
-        [shard] = reader.next_shards(feed.spec, feed.devices)
+        [shard] = Cursors(feed.devices).next_shards(reader, feed.spec)
         assert standin.traffic()["bytes to host"] - before < 100, kind  # shapes, since this runs eagerly
         np.testing.assert_array_equal(shard.batch, x[:7], kind)
 
@@ -144,3 +148,16 @@ def test_a_token_id_out_of_range_is_not_read_as_zeros():
     # The stand-in's gather is the CPU's, which refuses the id itself, so this looks for the NaN that a GPU needs.
     constants = [node.attr["value"].tensor for one in graph.library.function for node in one.node_def]
     assert any(np.isnan(constant.float_val).any() for constant in constants)
+
+
+@pytest.mark.gpus(2)
+def test_two_workers_with_two_gpus_each_and_uneven_shares(process, cli):
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text("import standin")
+    paths = os.pathsep.join(["site", *(str(REPOSITORY / folder) for folder in ("tests", "tests/standin_gpu"))])
+    common = [*SHARING, "+data.form=uncounted", *XLA, "train.batch_size=8", "train.epochs=3"]
+    workers = ["distribute=multi_worker", "distribute.local_workers=2", "distribute.all_reduce=ring"]
+    process(*common, *workers, "run_dir=two", env=os.environ | {"PYTHONPATH": paths})
+    cli(*common, "run_dir=one")
+    assert summary("two")["devices"] == ["worker0/GPU:0", "worker0/GPU:1", "worker1/GPU:0", "worker1/GPU:1"]
+    np.testing.assert_allclose(saved_weights("two"), saved_weights("one"), atol=1e-5)

@@ -113,6 +113,17 @@ def test_tensorflow_s_state():
     assert private.profiles_batches(keras.callbacks.TensorBoard("board")) is False
 
 
+def test_a_dealer_gives_each_hand_its_turn():
+    _dealer, hands = private.dealt(tf.data.Dataset.range(5), 2)
+    assert [[int(next(hand)) for hand in hands] for _ in range(2)] == [[0, 1], [2, 3]]
+
+
+def test_weights_can_be_made_without_running_the_model():
+    model = keras.Sequential([layers.Dense(2)])
+    private.build_symbolically(model, tf.ones((4, 3)), training=False)
+    assert model.get_weights()[0].shape == (3, 2)
+
+
 def test_the_barrier_reaches_xla():
     function = tf.function(private.xla_barrier, jit_compile=True)
     assert "opt-barrier" in function.experimental_get_compiler_ir(tf.ones(2))("hlo")

@@ -163,7 +163,9 @@ def test_names_stay_text_in_tensorboard():
 
 
 def test_doctor(process):
-    out = process("doctor").out
+    result = process("doctor")
+    out = result.out
+    assert "cuInit" in result.err  # why CUDA did not load, which a training run hides
     assert out.count(" ok ") == 6
     assert "the sum over CPU:0, CPU:1 is right" in out
 

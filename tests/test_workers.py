@@ -109,10 +109,7 @@ def test_two_workers_each_decode_half_of_the_images_and_get_one_process_s_weight
 @pytest.mark.parametrize(("form", "mode"), [("counted", XLA), ("uncounted", GRAPH), ("empty", EAGER)], ids=str)
 def test_a_data_function_may_shard_for_itself_unevenly(process, cli, form, mode):
     common = [
-        *custom("fixed", "share"),
-        "+model.width=6",
-        "+model.outputs=3",
-        "loss=sparse_categorical_crossentropy",
+        *SHARING,
         f"+data.form={form}",
         *mode,
         "train.batch_size=8",

@@ -146,6 +146,35 @@ def endurance():
     print(f"resuming for 10 steps: {early:.2f} s at step 500, {late:.2f} s at step 200,000")
 
 
+def wear_callback():
+    import keras
+
+    def note(epoch, _):
+        process = psutil.Process()
+        if epoch in (0, 49, 99):
+            held = f"{process.num_threads()} threads, {process.memory_info().rss / 2**20:.0f} MB"
+            with open("wear", "a") as file:
+                print(f"process {process.pid} after {300 * (epoch + 1):,} steps: {held}", file=file)
+
+    return keras.callbacks.LambdaCallback(on_epoch_end=note)
+
+
+def wear_data():
+    return tuple(array[: 300 * 8] for array in MLP.data()), None
+
+
+@check
+def collectives():
+    """Threads and memory over 30,000 steps, on a ring of two virtual devices and on two workers."""
+    common = ["data=custom", "data._target_=costs.wear_data", "model.widths=[16]", "compile=xla"]
+    common += ["train.batch_size=8", "train.epochs=100", "callbacks=[{_target_:costs.wear_callback}]"]
+    ring = ["distribute=mirrored", "distribute.virtual_devices=2", "distribute.all_reduce=ring"]
+    for devices in (ring, ["distribute=multi_worker", "distribute.local_workers=2"]):
+        command(*common, *devices)
+        print(devices[0], *sorted(Path("wear").read_text().splitlines(), key=lambda line: line.split()[1]), sep="\n")
+        Path("wear").unlink()
+
+
 @check
 def large_arrays():
     """From the start of the process to the end of a run of one step."""

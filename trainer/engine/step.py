@@ -101,7 +101,7 @@ class Step:
         skips = self.replicas.each(lambda _: int(self.state.skipped_in_a_row.numpy()))[0]
         if skips < self.update.most_skips or not self.training:
             return None
-        self.replicas.each(lambda _: self.state.skipped_in_a_row.assign(0))
+        self.replicas.each(lambda _: self.update.start_afresh())
         return (skips - self.update.most_skips) * self.accumulation + int(self._pending.numpy())
 
     def _sum_of(self, replica: int) -> Accumulator:

@@ -75,11 +75,16 @@ class Update:
                 variable.assign(value)
                 settled.assign(value)
 
-        def skip() -> None:
-            for variable, settled in zip(state.statistics, state.settled, strict=True):
-                variable.assign(settled)
+        tf.cond(good, apply, self._restore_statistics)
 
-        tf.cond(good, apply, skip)
+    def _restore_statistics(self) -> None:
+        for variable, settled in zip(self.state.statistics, self.state.settled, strict=True):
+            variable.assign(settled)
+
+    def start_afresh(self) -> None:
+        """After diverging. Micro-batches that came after the last try have moved the statistics again."""
+        self._restore_statistics()
+        self.state.skipped_in_a_row.assign(0)
 
     def _apply_and_select(self, good: tf.Tensor, gradients: list[Any], statistics: list[tf.Tensor]) -> None:
         """The host takes a GPU's branches, and has to wait for the flag. XLA fuses this choice into the update."""

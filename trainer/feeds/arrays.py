@@ -20,24 +20,33 @@ class ArrayReader(NamedTuple):
 
     copies: list[Nest]
     orders: list[tf.Tensor]
-    cursors: list[tf.Variable]  # where in the order the next batch begins, so that the host need not send that
-    start: tf.Tensor
+    start: tf.Tensor  # where in the order the next batch begins
     rows: int  # per batch, which makes shapes static
 
-    def rewind(self, devices: Devices) -> None:
-        for cursor, device in zip(self.cursors, devices.names, strict=True):
-            with tf.device(device):
-                cursor.assign(self.start)
 
-    def next_shards(self, spec: Nest, devices: Devices) -> list[Shard]:
+class Cursors:
+    """Where each device is in a reader's order. Each counts for itself, so that the host need not tell it."""
+
+    def __init__(self, devices: Devices) -> None:
+        self._devices, self._places = devices, []
+        for name in devices.names:
+            with tf.device(name):
+                self._places.append(tf.Variable(0, dtype=tf.int64, trainable=False))
+
+    def move_to(self, reader: ArrayReader) -> None:
+        for place, device in zip(self._places, self._devices.names, strict=True):
+            with tf.device(device):
+                place.assign(reader.start)
+
+    def next_shards(self, reader: ArrayReader, spec: Nest) -> list[Shard]:
         shards = []
-        for replica, (first, count, rows) in enumerate(shard_bounds(self.rows, devices)):
-            device = devices.names[replica]
+        for replica, (first, count, rows) in enumerate(shard_bounds(reader.rows, self._devices)):
+            device = self._devices.names[replica]
             with tf.device(device), tf.name_scope("input"):
-                start = self.cursors[replica].assign_add(self.rows) - self.rows
+                start = self._places[replica].assign_add(reader.rows) - reader.rows
                 # Not `tf.slice`, whose start XLA takes for a constant, and so compiles anew for every block.
-                picked = tf.gather(self.orders[replica], start + tf.range(first, first + count, dtype=tf.int64))
-                arrays = zip(tf.nest.flatten(self.copies[replica]), tf.nest.flatten(spec), strict=True)
+                picked = tf.gather(reader.orders[replica], start + tf.range(first, first + count, dtype=tf.int64))
+                arrays = zip(tf.nest.flatten(reader.copies[replica]), tf.nest.flatten(spec), strict=True)
                 leaves = [None if x is None else resident.gather(x, picked, like, device) for x, like in arrays]
                 shards.append(Shard(tf.nest.pack_sequence_as(spec, leaves), rows))
         return shards
@@ -56,10 +65,6 @@ class ArrayFeed(Feed):
         self.spec = map_present(tf.type_spec_from_value, self._sample)
         self._copies = self._on_each_device(self.arrays)
         self._orders: tuple[Any, list[tf.Tensor]] = (None, [])
-        self._cursors = []
-        for name in devices.names:
-            with tf.device(name):
-                self._cursors.append(tf.Variable(0, dtype=tf.int64, trainable=False))
 
     def _on_each_device(self, nest: Nest) -> list[Nest]:
         if self.devices.kind == "CPU":
@@ -85,7 +90,7 @@ class ArrayFeed(Feed):
         full, rest = divmod(self.rows - start, self.batch_size)
         with on_host():
             rows = self.batch_size if full else rest
-            reader = ArrayReader(self._copies, self._orders[1], self._cursors, tf.constant(start, tf.int64), rows)
+            reader = ArrayReader(self._copies, self._orders[1], tf.constant(start, tf.int64), rows)
         return reader, min(count, max(full, 1))
 
     def advance(self, asked: int, done: int) -> bool:
