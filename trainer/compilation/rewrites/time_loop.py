@@ -96,9 +96,10 @@ class _Backward:
     def __call__(self, mask: Any, kernel: Any, *rest: tf.Tensor) -> tuple:
         loop, count = self.loop, self.loop.states
         kept, slopes = rest[: -count - loop.sequences], rest[-count - loop.sequences :]
-        # Without barriers XLA repeats the transpose at every step, and fuses the slices into loops that it then
-        # cannot vectorise.
-        apart = private.xla_barrier if loop.setting.in_xla or loop.setting.regions else tf.identity
+        # Without barriers XLA on a CPU repeats the transpose at every step, and fuses the slices into loops that it
+        # then cannot vectorise.
+        compiled = loop.setting.in_xla or loop.setting.regions
+        apart = private.xla_barrier if compiled and loop.setting.device == "CPU" else tf.identity
         kernel = apart(tf.transpose(rounded(tf.cast(kernel, tf.float32), loop.setting)))
 
         def step(time: Any, later: list) -> tuple:
