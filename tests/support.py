@@ -12,8 +12,8 @@ import trainer
 from trainer.config.loading import compose
 from trainer.data.keras_inputs import adapted
 from trainer.devices import select
-from trainer.engine.loop import Schedule
-from trainer.job import Job, prepare
+from trainer.engine.progress import RunLength
+from trainer.run.job import Job, prepare
 
 REPOSITORY = Path(__file__).parent.parent
 GRAPH, XLA, EAGER = ["compile=graph"], ["compile=xla"], ["compile=eager"]
@@ -76,7 +76,7 @@ def fit(model, *data, overrides=GRAPH, **arguments):
 def prepared(model, overrides=(), data=None, batch_size=8, epochs=1):
     """The config, and the model made ready as `trainer.fit` makes it."""
     config, (x, y) = compose(list(overrides), "fit"), data or classes(32)
-    job = Job(model, adapted(x, y=y, batch_size=batch_size), None, Schedule(epochs))
+    job = Job(model, adapted(x, y=y, batch_size=batch_size), None, RunLength(epochs))
     return config, prepare(config, job, select(config.distribute, model))
 
 

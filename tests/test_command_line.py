@@ -227,3 +227,8 @@ def test_the_wheel_trains_from_another_folder(process, monkeypatch):
     code = "import trainer; assert 'installed' in trainer.__file__; from trainer.cli.main import main; main()"
     process("+experiment=graph", "train.steps=2", "run_dir=run", program=("-c", code))
     assert summary("run")["status"] == "finished"
+
+
+def test_evaluating_under_a_pin_that_cannot_run_names_the_remedy(cli):
+    cli("train.steps=1", "run_dir=run")
+    assert "xla_reach=step" in cli("evaluate", "run", *reach("block"), *replicas(2), status=2).err

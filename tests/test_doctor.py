@@ -4,13 +4,13 @@ import pytest
 import tensorflow as tf
 from support import *
 
+from trainer.diagnostics import plan_matrix
 from trainer.engine.update import Update
-from trainer.reports import proving
 
 
 @pytest.fixture
 def one_model(monkeypatch):
-    monkeypatch.setattr(proving, "MODELS", {"lstm": (proving.TOKENS, ["model.units=4"])})
+    monkeypatch.setattr(plan_matrix, "MODELS", {"lstm": (plan_matrix.TOKENS, ["model.units=4"])})
 
 
 def table_rows(out):
@@ -34,8 +34,8 @@ def test_a_plan_that_gives_other_weights_fails_on_a_cpu_too(cli, one_model, monk
         apply(update, [tf.math.scalar_mul(1.0 if tf.executing_eagerly() else 2.0, one) for one in gradients])
 
     monkeypatch.setattr(Update, "_apply", wrong_in_a_graph)
-    monkeypatch.setattr(proving, "PLANS", {name: proving.PLANS[name] for name in ("eager", "graph")})
-    monkeypatch.setattr(proving, "precisions", lambda kind: ["float32"])
+    monkeypatch.setattr(plan_matrix, "PLANS", {name: plan_matrix.PLANS[name] for name in ("eager", "graph")})
+    monkeypatch.setattr(plan_matrix, "precisions", lambda kind: ["float32"])
     out = cli("doctor", "--full", status=1).out
     assert [row.split()[-1] for row in table_rows(out)] == ["ms", "ok", "FAILED"] * 2
     assert "lstm, 1 x CPU, graph, float32: Its weights differ from the CPU's by 1.0e+00." in out

@@ -254,3 +254,22 @@ def test_an_error_in_the_users_layer_keeps_its_type():
 
     with pytest.raises(ZeroDivisionError, match="mine"):
         fit(classifier(Broken()), X, Y, overrides=[])
+
+
+STARTED = """
+import os, sys, keras, numpy as np, tensorflow as tf, trainer
+overrides = ["distribute=mirrored", "distribute.virtual_devices=3", "compile.threads=1", "run_dir=run"]
+overrides.append("compile.xla_flags='--xla_cpu_enable_fast_math=false'")
+if sys.argv[1] == "first":
+    trainer.start(overrides)
+model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+trainer.fit(model, np.ones((6, 1)), np.ones(6), verbose=0, overrides=overrides)
+print(tf.config.threading.get_intra_op_parallelism_threads(), os.environ["XLA_FLAGS"])
+"""
+
+
+def test_start_sets_what_tensorflow_reads_only_once(process):
+    assert "Call trainer.start(overrides)" in process("never", program=("-c", STARTED), status=1).err
+    assert process("first", program=("-c", STARTED)).out.split() == ["1", "--xla_cpu_enable_fast_math=false"]
+    assert summary("run")["devices"] == ["CPU:0", "CPU:1", "CPU:2"]

@@ -11,7 +11,6 @@ from support import *
 from trainer.compilation.plan import Plan
 from trainer.devices import watchdog
 from trainer.feeds import ArrayFeed, StreamFeed
-from trainer.tuning.candidates import Space
 from trainer.tuning.checking import Checker
 
 
@@ -170,9 +169,9 @@ class Hungry(layers.Layer):
 def test_building_and_checking_take_a_few_rows(built):
     model = keras.Sequential([*[keras.Input((6,))] * built, layers.Dense(4), Hungry(10), layers.Dense(1)])
     model.compile("sgd", "mse")
-    config, ready = prepared(model, data=classes(256), batch_size=256)
+    _, ready = prepared(model, data=classes(256), batch_size=256)
     assert peak_mb() < 48
-    assert Checker(Space(config.compile, ready)).deviation(Plan(xla_reach="step")) < 1e-4
+    assert Checker(ready).deviation(Plan(xla_reach="step")) < 1e-4
 
 
 @pytest.mark.gpus(1)

@@ -30,7 +30,7 @@ def tagger(clipping, scaled, reduction, masked):
     return model
 
 
-@settings(max_examples=10)
+@settings(max_examples=16)
 @given(
     count=st.integers(1, 4),
     mode=st.sampled_from([GRAPH, XLA, reach("update"), EAGER]),

@@ -17,8 +17,9 @@ import tensorflow as tf
 import yaml
 from support import *
 
-from trainer import private
-from trainer.reports import profiles, text
+from trainer.diagnostics import profiles
+from trainer.internals import tf_private
+from trainer.reports import text
 
 
 def explained(cli, kind, *more):
@@ -52,6 +53,14 @@ def test_explain_names_converted_control_flow_and_passes_that_are_off(cli):
     assert (report["autograph"], report["control_flow"]) == (["Branch.call"], ["if in branch"])
     assert report["grappler"][-1]["nodes"] is None
     assert "declined: its input is a matrix already" in out
+
+
+@both_modes
+def test_explain_says_applied_only_where_a_rewrite_really_ran(cli, mode):
+    cli("explain", *custom("two_poolings"), *mode, "compile.rewrites=[pool_first]", "run_dir=why")
+    found = json.loads(Path("why/explain.json").read_text())["rewrites"]
+    verdicts = {one["verdict"].split(":")[0]: one["layers"] for one in found if one["rewrite"] == "pool_first"}
+    assert verdicts == {"applied": ["after_relu"], "not applied": ["after_tanh"]}
 
 
 def test_a_changing_shape_is_named(cli):
@@ -105,7 +114,7 @@ def test_a_profile_has_each_device_s_ops(cli, mode):
 
 
 def test_a_gpu_profile_is_read_by_device():
-    space = private.XSpace()
+    space = tf_private.XSpace()
     kernels = {
         0: [("gemm", "model/dense_1/MatMul:MatMul", 6), ("add", "update/adam/Add:AddV2", 2)],
         1: [("gemm", "model/head/MatMul:MatMul", 4)],

@@ -31,7 +31,7 @@ def newest(run="run"):
     ("data", "plan"),
     [
         ("arrays", GRAPH),
-        ("arrays", [*XLA, *replicas(2)]),
+        ("arrays", [*XLA, *replicas(3)]),
         ("stream", XLA),
         ("stream", [*GRAPH, "compile.precision=mixed_float16"]),
     ],

@@ -18,8 +18,10 @@ reaches = st.sampled_from([None, "update", "step"])
 yes_no = st.booleans()
 
 
-def check(name, build, shapes, reach, training=True, precision=None, tolerance=1e-4, order=1, dynamic=False):
-    """`build` maps Keras inputs to outputs. Shapes include the batch."""
+def check(
+    name, build, shapes, reach, training=True, precision=None, tolerance=1e-4, order=1, dynamic=False, replaced=1
+):
+    """`build` maps Keras inputs to outputs. Shapes include the batch. `replaced` layers must really be rewritten."""
     keras.utils.set_random_seed(0)
     random = np.random.default_rng(0)
     inputs = [keras.Input(shape[1:]) for shape in shapes]
@@ -32,8 +34,8 @@ def check(name, build, shapes, reach, training=True, precision=None, tolerance=1
     ]
     data = [tf.constant(random.normal(size=shape), tf.float32) for shape in shapes]
     plan = Plan(xla_reach=reach, rewrites=(name,), precision=precision)
-    setting = rewrites.Setting.of(plan, "CPU")
-    assert name in rewrites.fitting(model, setting)
+    target = rewrites.Target.of(plan, "CPU")
+    assert name in rewrites.fitting(model, target)
 
     def gradients(data):
         sources = [*data, *(weight.value for weight in model.trainable_weights)]
@@ -57,9 +59,10 @@ def check(name, build, shapes, reach, training=True, precision=None, tolerance=1
         return gradients([tf.compat.v1.placeholder_with_default(one, [None, *one.shape[1:]]) for one in data])
 
     expected = results(gradients)
-    entry = Compiler(model, plan, setting).entry(unknown_batch if dynamic else gradients, "step")
+    entry = Compiler(model, plan, target).entry(unknown_batch if dynamic else gradients, "step")
     for ours, theirs in zip(results(entry), expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=tolerance * max(np.abs(theirs).max(initial=0), 1))
+    assert len(entry.compiler.rewritten[name]) == replaced
 
 
 def test_the_config_knows_every_rewrite():
@@ -140,7 +143,7 @@ def test_recurrent(kind, options, has_mask, has_state, rows, reach, dynamic):
 
 def test_a_bidirectional_layer_in_a_nested_model():
     inner = keras.Sequential([layers.Bidirectional(layers.LSTM(3, return_sequences=True))])
-    check("hoisted_recurrence", lambda x: inner(masked(x)), [(4, 5, 3)], "update")
+    check("hoisted_recurrence", lambda x: inner(masked(x)), [(4, 5, 3)], "update", replaced=2)
 
 
 def test_recurrent_input_dropout_draws_keras_s_masks():
@@ -150,7 +153,17 @@ def test_recurrent_input_dropout_draws_keras_s_masks():
         return model
 
     x, y = classes()
-    assert_like_keras(make, lambda: {"x": x.reshape(-1, 3, 2), "y": y}, [*GRAPH, "compile.rewrites=true"])
+    assert_like_keras(make, lambda: {"x": x.reshape(-1, 3, 2), "y": y}, [*GRAPH, "compile.rewrites=true", "run_dir=r"])
+    assert summary("r")["effective"]["rewrites"] == ["hoisted_recurrence"]
+
+
+def test_a_rewrite_that_falls_back_on_every_layer_is_not_recorded_as_having_run():
+    model = classifier(layers.Reshape((4, 2)), layers.MaxPool1D(), layers.Flatten())  # after a tanh, not a ReLU
+    fit(model, *classes(), overrides=[*GRAPH, "compile.rewrites=true", "run_dir=run"])
+    assert (summary("run")["tuning"]["plan"]["rewrites"], summary("run")["effective"]["rewrites"]) == (
+        ["pool_first"],
+        [],
+    )
 
 
 @settings(max_examples=8)
@@ -160,7 +173,7 @@ def test_pooling(use_bias, activation, padding, stride, also_read):
         x = layers.Conv2D(3, 2, use_bias=use_bias, activation=activation)(x)
         return [layers.MaxPool2D(2, stride, padding)(x), *[x] * also_read]
 
-    check("pool_first", build, [(2, 6, 6, 2)], None)
+    check("pool_first", build, [(2, 6, 6, 2)], None, replaced=int(activation == "relu"))
 
 
 @pytest.mark.parametrize("rate", [0.5, 0.1])
@@ -168,8 +181,9 @@ def test_pooling(use_bias, activation, padding, stride, also_read):
 def test_dropout_has_the_rate_and_keeps_the_mean(rate, reach):
     model = keras.Sequential([keras.Input((333,)), layers.Dropout(rate, seed=0)])
     plan = Plan(xla_reach=reach, rewrites=("thrifty_dropout",))
-    entry = Compiler(model, plan, rewrites.Setting.of(plan, "CPU")).entry(lambda x, on: model(x, training=on), "step")
+    entry = Compiler(model, plan, rewrites.Target.of(plan, "CPU")).entry(lambda x, on: model(x, training=on), "step")
     outputs = entry(tf.ones((302, 333)), True).numpy()
+    assert len(entry.compiler.rewritten["thrifty_dropout"]) == 1
     assert np.unique(outputs) == pytest.approx([0, 1 / (1 - rate)], rel=1e-4)
     assert np.mean(outputs == 0) == pytest.approx(rate, abs=0.005)
     first, second = outputs.ravel(), entry(tf.ones((302, 333)), True).numpy().ravel()
@@ -236,7 +250,7 @@ class Mine(layers.LayerNormalization):
 )
 def test_what_is_not_implemented_is_declined(layer, reason):
     model = keras.Sequential([keras.Input((3, 4)), layer])
-    [match] = rewrites.survey(model, rewrites.Setting("CPU"))
+    [match] = rewrites.survey(model, rewrites.Target("CPU"))
     assert reason in match.declined
 
 

@@ -15,10 +15,9 @@ from support import *
 
 from trainer.compilation import rewrites
 from trainer.compilation.plan import Plan
-from trainer.devices import hardware
+from trainer.devices import hardware, memory
 from trainer.engine.step import Step
 from trainer.tuning import race
-from trainer.tuning.candidates import Space
 from trainer.tuning.checking import Checker
 from trainer.tuning.choice import choose
 
@@ -86,8 +85,28 @@ def test_no_race_is_run_when_memory_is_short(monkeypatch):
 @pytest.mark.parametrize(("times_held", "fits"), [(1.8, False), (2.2, True)])
 def test_a_job_s_memory_limit_counts_though_the_host_has_more(monkeypatch, times_held, fits):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=10**13))
-    monkeypatch.setenv("SLURM_MEM_PER_NODE", str(int(times_held * psutil.Process().memory_info().rss / 1e6)))
-    assert hardware.memory_can_double() == fits
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", str(int(times_held * psutil.Process().memory_info().rss / 2**20)))
+    assert memory.can_double() == fits
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "slurm", "mebibytes"),
+    [
+        ("0::/job/step", {"job/step/memory.max": "max", "job/memory.max": 3 * 2**20}, {}, 3),
+        ("5:cpu:/other\n4:memory:/job", {"memory/memory.limit_in_bytes": 5 * 2**20}, {"SLURM_MEM_PER_NODE": "9"}, 5),
+        ("0::/", {}, {"SLURM_MEM_PER_CPU": "2", "SLURM_CPUS_ON_NODE": "4"}, 8),
+        ("0::/", {"memory.max": "max"}, {"SLURM_MEM_PER_NODE": "0"}, float("inf")),
+    ],
+)
+def test_the_memory_limit_is_the_least_of_the_cgroups_and_slurm_s(monkeypatch, membership, files, slurm, mebibytes):
+    for name, text in {"membership": membership, **files}.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(f"{text}\n")
+    monkeypatch.setattr(memory, "MEMBERSHIPS", Path("membership"))
+    monkeypatch.setattr(memory, "CGROUPS", Path())
+    for name, value in slurm.items():
+        monkeypatch.setenv(name, value)
+    assert memory.limit() == mebibytes * 2**20
 
 
 def test_xla_s_convolutions_are_not_raced_on_a_cpu(times):
@@ -130,12 +149,12 @@ def test_an_xla_winner_is_checked_on_several_replicas(times, users_strategy):
 
 def test_a_fast_plan_with_wrong_gradients_is_out(times, monkeypatch):
     [rewrite] = [one for one in rewrites.ALL if one.name == "fused_layer_norm"]
-    wrong = replace(rewrite, replacement=lambda layer, setting, own, x: own(0.5 * x + 0.5 * tf.stop_gradient(x)))
+    wrong = replace(rewrite, replacement=lambda layer, target, own, x: own(0.5 * x + 0.5 * tf.stop_gradient(x)))
     monkeypatch.setattr(rewrites, "ALL", (wrong,))
     times["by_plan"] = lambda plan: 0.1 if plan.rewrites else 1
     choice = chosen(classifier(layers.LayerNormalization()), ["compile.jit_compile=false"])
     assert choice.plan.rewrites == ()
-    assert [trial.verdict for trial in choice.trials] == ["out: its gradients differ from the reference", "chosen"]
+    assert [trial.outcome for trial in choice.trials] == ["out: its gradients differ from the reference", "chosen"]
 
 
 def test_random_layers_do_not_count_against_xla(times):
@@ -158,7 +177,7 @@ def test_a_plan_that_cannot_compile_is_dropped_with_its_reason(times):
 
     choice = chosen(classifier(Stringy(name="stringy")))
     assert choice.plan.xla_reach == "update"
-    assert "in layer stringy" in choice.trials[0].verdict
+    assert "in layer stringy" in choice.trials[0].reason
 
 
 @pytest.mark.parametrize(
@@ -211,7 +230,7 @@ def test_the_plans_that_lost_are_freed(times, monkeypatch):
     times[None] = 1.0
     model = classifier(layers.LayerNormalization())
     choice = chosen(model)
-    assert choice.trials[0].plan.rewrites and choice.trials[0].verdict.startswith("dropped")
+    assert choice.trials[0].plan.rewrites and choice.trials[0].verdict is race.Verdict.DROPPED
     assert graphs[0]() is None
 
 
@@ -222,7 +241,7 @@ def test_a_model_that_rounding_alone_moves_is_allowed_to_deviate():
         model = classifier(
             *(layers.Lambda(lambda x: 2 * x * x - 1) if n else layers.Activation("tanh") for n in range(depth))
         )
-        config, ready = prepared(model, batch_size=32)
-        return Checker(Space(config.compile, ready)).allows(Plan(), deviation=0.1)
+        _, ready = prepared(model, batch_size=32)
+        return Checker(ready).allows(Plan(), deviation=0.1)
 
     assert (allowed(2), allowed(22)) == (False, True)

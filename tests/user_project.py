@@ -136,6 +136,13 @@ def with_layer(input_shape, outputs, kind):
     )
 
 
+def two_poolings(input_shape, outputs):
+    stack = [layers.Reshape((-1, 1))]
+    for activation in ("relu", "tanh"):
+        stack += [layers.Conv1D(2, 1, activation=activation), layers.MaxPool1D(name=f"after_{activation}")]
+    return keras.Sequential([keras.Input(input_shape), *stack, layers.Flatten(), layers.Dense(outputs)])
+
+
 class AtEpoch(keras.callbacks.Callback):
     """Does something once, when this epoch begins. A file marks that it has."""
 

@@ -190,10 +190,9 @@ def full_search():
     """The tuner's choice for 1000 epochs, timed in turns with every plan that it could have chosen."""
     from trainer.config.loading import compose
     from trainer.data.batches import Arrays
-    from trainer.engine.loop import Schedule
-    from trainer.job import Job, prepare
-    from trainer.startup import start_tensorflow
-    from trainer.tuning.candidates import Space
+    from trainer.engine.progress import RunLength
+    from trainer.run.job import Job, prepare
+    from trainer.run.startup import start_tensorflow
     from trainer.tuning.choice import choose
     from trainer.tuning.race import Race
 
@@ -201,9 +200,9 @@ def full_search():
     devices = start_tensorflow(config)
     for name, workload in ((name, one) for name, one in WORKLOADS.items() if one.suite == "core"):
         data = Arrays.of(workload.data(), workload.batch_size, shuffle=True)
-        ready = prepare(config, Job(workload.compiled(), data, None, Schedule(1000)), devices)
-        chosen, space = choose(config, ready, may_write=False).plan, Space(config.compile, ready)
-        race = Race(space, stopped=lambda: False)
+        ready = prepare(config, Job(workload.compiled(), data, None, RunLength(1000)), devices)
+        chosen, space = choose(config, ready, may_write=False).plan, ready.plans(config.compile)
+        race = Race(ready, stopped=lambda: False)
         for plan in dict.fromkeys([chosen, *space.every(), *space.variations(chosen)]):
             if not space.ruled_out(plan):
                 race.enter(plan)

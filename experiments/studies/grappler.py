@@ -8,14 +8,14 @@ from timing import best_ms, show
 from trainer.compilation.plan import Plan
 from trainer.config.loading import compose
 from trainer.config.schema import Grappler
-from trainer.startup import start_tensorflow
+from trainer.run.startup import start_tensorflow
 
 STEPS = 10
 
 
 def main() -> None:
-    from trainer.configured import job_of
-    from trainer.job import prepare
+    from trainer.run.configured import job_of
+    from trainer.run.job import prepare
 
     config = compose(sys.argv[1:])
     devices = start_tensorflow(config)

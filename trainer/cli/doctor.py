@@ -11,7 +11,7 @@ from trainer.errors import BadInput, first_line
 from trainer.reports import text
 
 if TYPE_CHECKING:
-    from trainer.reports.proving import Result
+    from trainer.diagnostics.plan_matrix import Result
 
 LEGEND = (
     "Each cell has the milliseconds a step, the speed-up over Model.fit on the same devices, and how far the weights' "
@@ -29,10 +29,10 @@ def doctor(arguments: list[str]) -> int:
     all_reduce = compose(options.overrides, "fit").distribute.all_reduce
     quiet.load_tensorflow(warnings=True)
     _split_the_cpu()
-    from trainer.reports import diagnosis
+    from trainer.diagnostics.doctor import checks
 
     rows, failed = [], set()
-    for name, check, remedy in diagnosis.checks(all_reduce):
+    for name, check, remedy in checks(all_reduce):
         try:
             rows.append([name, "ok", check()])
         # A broken installation can raise anything, and the other checks must still run.
@@ -49,9 +49,9 @@ def _split_the_cpu() -> None:
     """So that any machine has an all-reduce to try, and a replica on the CPU to compare each GPU's with."""
     import tensorflow as tf
 
-    from trainer import private
+    from trainer.internals import tf_private
 
-    if not private.tensorflow_started():
+    if not tf_private.tensorflow_started():
         gpus = tf.config.get_visible_devices("GPU")
         parts = [tf.config.LogicalDeviceConfiguration()] * max(len(gpus), 2)
         tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
@@ -60,7 +60,7 @@ def _split_the_cpu() -> None:
 
 
 def _every_plan_agrees(overrides: list[str]) -> bool:
-    from trainer.reports.proving import prove
+    from trainer.diagnostics.plan_matrix import prove
 
     rows, faults = [], []
     for row in prove(fit, overrides):

@@ -1,30 +1,25 @@
 """Running a command as a Hydra application, so that Hydra's own flags, launchers and sweepers work."""
 
 import os
-import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import hydra
-from hydra.plugins.config_source import ConfigSource
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config import loading
 from trainer.config.schema import Config
 from trainer.errors import BadInput
-from trainer.patching import patched
-
-# Private to Hydra. It is not in private.py, which loads TensorFlow.
-_HEADER_READER = "_get_header_dict"
-_read_header = getattr(ConfigSource, _HEADER_READER)
+from trainer.internals import hydra_private
+from trainer.internals.patching import patched
 
 
 def run(task: Callable[[DictConfig], Any], arguments: list[str]) -> None:
     loading.register()
-    setattr(ConfigSource, _HEADER_READER, staticmethod(_header_anywhere))
+    hydra_private.read_headers_anywhere()
     # Hydra reads `sys.argv`, and prints errors its own way unless told otherwise.
     os.environ["HYDRA_FULL_ERROR"] = "1"
     # Its parser takes overrides only in one unbroken row.
@@ -37,11 +32,6 @@ def resolved(composed: DictConfig) -> DictConfig:
     with suppress(OmegaConfBaseException):
         OmegaConf.resolve(composed)
     return composed
-
-
-def _header_anywhere(text: str) -> Any:
-    """Hydra overlooks `# @package` behind a comment, a `---` or the byte-order mark that Windows editors write."""
-    return _read_header("\n".join(re.findall(r"^\ufeff?(#\s*@package .*)", text, re.MULTILINE)))
 
 
 def is_override(word: str) -> bool:

@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import FrameType
 from typing import Any
 
 import psutil
@@ -42,7 +43,7 @@ def _run(environments: list[dict[str, str]], function: Callable[..., int], argum
     children = [context.Process(target=_child, args=(one, function, arguments)) for one in environments]
     received = []
 
-    def pass_on(number: int, _frame: Any) -> None:
+    def pass_on(number: int, _frame: FrameType | None) -> None:
         received.append(number)
         for child in children:
             if child.pid and child.is_alive():

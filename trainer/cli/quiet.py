@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
+from trainer.compilation import legality
 from trainer.config.schema import Config
-from trainer.startup import start_tensorflow
+from trainer.run.startup import start_tensorflow
 
 if TYPE_CHECKING:
     from trainer.devices import Devices
@@ -25,12 +26,13 @@ CHATTER = re.compile(
 
 
 def start(config: Config) -> "Devices":
+    legality.check_config(config)  # at once, since loading takes seconds
     load_tensorflow()
     return start_tensorflow(config)
 
 
 def load_tensorflow(warnings: bool = False) -> None:
-    """With `warnings`, it shows why CUDA does not load. Setting TF_CPP_MIN_LOG_LEVEL yourself shows that level."""
+    """With `warnings`, it shows why CUDA does not load. Target TF_CPP_MIN_LOG_LEVEL yourself shows that level."""
     # Child processes inherit the level, and must be able to tell ours from the user's.
     if "TF_CPP_MIN_LOG_LEVEL" in os.environ and not os.environ.get("TRAINER_QUIET"):
         return

@@ -3,12 +3,15 @@
 import argparse
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from trainer.errors import BadInput
 from trainer.reports import compare as comparing
 from trainer.storage import files
 from trainer.storage.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from trainer.inference.trained import Trained
 
 FORMATS = {"saved_model": "saved_model", "onnx": "model.onnx", "litert": "model.tflite", "openvino": "model.xml"}
 
@@ -31,7 +34,7 @@ def _parser(command: str, description: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _open(run: str, overrides: list[str]) -> Any:
+def _open(run: str, overrides: list[str]) -> "Trained":
     from trainer.cli import quiet
     from trainer.config.loading import amend
     from trainer.config.schema import Distribute
@@ -54,8 +57,10 @@ def evaluate(arguments: list[str]) -> None:
     other_data = any(override.lstrip("+").startswith(("data=", "data.")) for override in options.overrides)
     trained = _open(options.run, options.overrides)
     from trainer.inference.evaluating import evaluate as score
+    from trainer.run.startup import process_settings
 
-    print(json.dumps(files.strict(score(trained, other_data))))
+    with process_settings(trained.config, trained.devices):
+        print(json.dumps(files.strict(score(trained, other_data))))
 
 
 def predict(arguments: list[str]) -> None:

@@ -5,32 +5,37 @@ import multiprocessing
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainer.cli import hydra_app, quiet
+from trainer.compilation.plan import Plan
 from trainer.config.schema import Config
 from trainer.errors import BadInput
 from trainer.reports import text
+from trainer.run.folders import new_path
 from trainer.storage import files
-from trainer.storage.run_folder import new_path
+
+if TYPE_CHECKING:
+    from trainer.engine.prepared import Prepared
+    from trainer.tuning.race import Trial
 
 
 @contextmanager
-def _space(config: Config) -> Iterator[Any]:
+def _prepared(config: Config) -> Iterator["Prepared"]:
     if config.distribute.strategy == "multi_worker":
         raise BadInput("This command studies one machine's devices. Use distribute=single or distribute=mirrored.")
     devices = quiet.start(config)
-    from trainer.configured import job_of
-    from trainer.job import prepare, process_settings
-    from trainer.tuning.candidates import Space
+    from trainer.run.configured import job_of
+    from trainer.run.job import prepare
+    from trainer.run.startup import process_settings
 
     with process_settings(config, devices):
-        yield Space(config.compile, prepare(config, job_of(config, devices), devices))
+        yield prepare(config, job_of(config, devices), devices)
 
 
-def _save(config: Config, command: str, report: Any, markdown: str, texts: dict[str, str]) -> None:
+def _save(config: Config, command: str, report: dict[str, Any], markdown: str, texts: dict[str, str]) -> None:
     from trainer.reports.events import EventFile
 
     folder = Path(config.run_dir or f"{new_path(config)}-{command}").expanduser()
@@ -51,14 +56,14 @@ def _save(config: Config, command: str, report: Any, markdown: str, texts: dict[
 def explain(arguments: list[str]) -> None:
     if (config := hydra_app.config_of(arguments)) is None:
         return
-    with _space(config) as space:
-        from trainer.reports import explanation
+    with _prepared(config) as ready:
+        from trainer.diagnostics import explanation
+        from trainer.diagnostics.explain import explain as explain_plan
         from trainer.tuning.choice import likely_plan
-        from trainer.tuning.explain import explain as explain_plan
 
-        plan, how = likely_plan(config, space)
+        plan, how = likely_plan(config, ready)
         print(f"plan     {plan} ({how})")
-        report, texts = explain_plan(space, plan)
+        report, texts = explain_plan(ready, plan)
     explanation.show(report)
     print()
     _save(config, "explain", report, explanation.markdown(report), texts)
@@ -67,37 +72,38 @@ def explain(arguments: list[str]) -> None:
 def tune(arguments: list[str]) -> None:
     if (config := hydra_app.config_of(arguments)) is None:
         return
-    with _space(config) as space:
+    with _prepared(config) as ready:
         from trainer.reports import announcements
         from trainer.tuning import cache, survey
 
         print(
-            f"Racing plans for a run of {space.steps:,} steps on {', '.join(space.session.devices.labels)}.", flush=True
+            f"Racing plans for a run of {ready.situation.steps:,} steps on {', '.join(ready.session.devices.labels)}.",
+            flush=True,
         )
-        trials, winner = survey.race_all(space)
-        cache.write(config, cache.key(config, space), winner.plan.measured())
-        settings = survey.process_settings_to_try(space, winner.plan)
+        trials, winner = survey.race_all(config.compile, ready)
+        cache.write(config, cache.key(config, ready), winner.plan.measured())
+        settings = survey.process_settings_to_try(config.compile, ready.situation.device, winner.plan)
     # The winner runs once more alone, so that each of these is compared with a process like its own.
-    apart = [_in_fresh_process(config, winner.plan.measured(), one) for one in [{}, *settings]] if settings else []
+    apart = [_in_fresh_process(config, winner.plan, one) for one in [{}, *settings]] if settings else []
     best = survey.best_process(apart)
     trials += apart
     text.console().print(text.table(None, announcements.TRIAL_COLUMNS, announcements.trial_rows(trials)))
     pins = [*winner.plan.overrides(), *best]
     print(f"pin it   {shlex.join(pins)}")
-    report = {"trials": [asdict(trial) | {"label": trial.label} for trial in trials], "overrides": pins}
+    report = {"trials": [trial.record() | {"label": trial.label} for trial in trials], "overrides": pins}
     _save(config, "tune", report, announcements.trials_markdown(trials), {})
 
 
-def _in_fresh_process(config: Config, choices: dict[str, Any], settings: dict[str, Any]) -> Any:
+def _in_fresh_process(config: Config, plan: Plan, settings: dict[str, Any]) -> "Trial":
     changed = replace(config, compile=replace(config.compile, **settings))
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        trial = pool.submit(_time_alone, changed, choices).result()
+        trial = pool.submit(_time_alone, changed, plan).result()
     trial.process = [f"compile.{key}={value!r}" for key, value in settings.items()]
     return trial
 
 
-def _time_alone(config: Config, choices: dict[str, Any]) -> Any:
-    with _space(config) as space:
+def _time_alone(config: Config, plan: Plan) -> "Trial":
+    with _prepared(config) as ready:
         from trainer.tuning.survey import time_alone
 
-        return time_alone(space, choices)
+        return time_alone(ready, plan)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import keras
 
-from trainer import private
 from trainer.compilation.plan import Plan
 from trainer.devices import cudnn
 from trainer.errors import BadInput
+from trainer.internals import keras_private, tf_private
 
 WAY_ROUND = "Use compile=graph, or compile=xla compile.xla_reach=update to keep the model outside XLA"
 _UNSUPPORTED = re.compile(
@@ -36,7 +36,7 @@ def layer_of(node_name: str, layer_names: set[str]) -> str | None:
 
 
 def layer_names(model: keras.Model) -> set[str]:
-    return {layer.name for layer in private.layers_of(model)}
+    return {layer.name for layer in keras_private.layers_of(model)}
 
 
 def parse(message: str, model: keras.Model) -> list[Blocker]:
@@ -53,7 +53,7 @@ def from_error(error: Exception, model: keras.Model, plan: Plan) -> BadInput | N
         return BadInput(
             f"A batch has a sequence that cuDNN cannot take: empty, or padded before its end. {cudnn.WAY_ROUND}"
         )
-    if private.determinism_enabled() and re.search("determinis", text, re.IGNORECASE):
+    if tf_private.determinism_enabled() and re.search("determinis", text, re.IGNORECASE):
         nodes = [found for pattern in _FAILED_NODE for found in re.findall(pattern, text)]
         layer = next(filter(None, (layer_of(node, layer_names(model)) for node in nodes)), None)
         op = f"The op {re.sub(r'_[0-9]+$', '', nodes[0].rpartition('/')[2])}" if nodes else "An op"

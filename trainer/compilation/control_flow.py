@@ -9,15 +9,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from trainer import private
-from trainer.patching import patched
+from trainer.internals import keras_private, tf_private
+from trainer.internals.patching import patched
 
 # What tracing raises on `if tensor`, and on `range(tensor)`.
 SYMPTOMS = (tf.errors.OperatorNotAllowedInGraphError, TypeError)
 HOOKS = (
     *("call", "function", "activation", "compute_mask"),  # of a layer
     *("compute_loss", "compute_metrics", "train_step", "test_step", "predict_step"),  # of a model
-    *("fn", "_fn", "update_state"),  # of a loss or metric
+    *("fn", keras_private.METRIC_FUNCTION, "update_state"),  # of a loss or metric
 )
 
 
@@ -25,7 +25,7 @@ HOOKS = (
 def converted(model: keras.Model, loop_limit: int | None) -> Iterator[None]:
     with ExitStack() as stack:
         if loop_limit:
-            stack.enter_context(private.autograph_loops(functools.partial(_bounded_loop, loop_limit)))
+            stack.enter_context(tf_private.autograph_loops(functools.partial(_bounded_loop, loop_limit)))
         for owner, hook in user_code(model):
             stack.enter_context(patched(owner, **{hook: _convert(getattr(owner, hook))}))
         yield
@@ -48,7 +48,7 @@ def _is_float(value: Any) -> bool:
 
 
 def user_code(model: keras.Model) -> list[tuple[object, str]]:
-    owners = [*private.layers_of(model), *private.losses_of(model), *model.metrics]
+    owners = [*keras_private.layers_of(model), *keras_private.losses_of(model), *model.metrics]
     owners += [inner for metric in model.metrics for inner in getattr(metric, "metrics", [])]
     return [(owner, hook) for owner in owners for hook in HOOKS if _is_users(getattr(owner, hook, None))]
 

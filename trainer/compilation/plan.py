@@ -1,32 +1,106 @@
 """The one value that holds every compile choice."""
 
 from dataclasses import asdict, dataclass, replace
+from enum import StrEnum
 from typing import Any
+
+
+class Reach(StrEnum):
+    """How much XLA compiles, from the least to the most. A plan without XLA has none."""
+
+    UPDATE = "update"  # the optimizer, and the regions that rewrites mark
+    CLUSTERS = "clusters"  # whatever TensorFlow's auto-clustering picks
+    STEP = "step"  # each replica's step
+    BLOCK = "block"  # the loop over steps, with its gathering
+
+
+class Precision(StrEnum):
+    """Keras's policies, and one of our own."""
+
+    FLOAT32 = "float32"
+    MIXED_FLOAT16 = "mixed_float16"
+    MIXED_BFLOAT16 = "mixed_bfloat16"
+    BFLOAT16_PRODUCTS = "bfloat16_products"  # every layer is float32, and only the rewrites round
+
+    @property
+    def policy(self) -> str:
+        return (Precision.FLOAT32 if self is Precision.BFLOAT16_PRODUCTS else self).value
+
+
+def compile_group(run_eagerly: bool | None, jit_compile: bool | None) -> str:
+    """The option of the config group `compile` that makes these choices."""
+    return "eager" if run_eagerly else "xla" if jit_compile else "graph"
+
+
+def mode_label(run_eagerly: bool | None, xla_reach: str | None, jit_compile: bool | None) -> str:
+    group = compile_group(run_eagerly, jit_compile)
+    return f"XLA {xla_reach or ''}".strip() if group == "xla" else group
 
 
 @dataclass(frozen=True)
 class Plan:
+    """How to run the step. `space.py` makes plans, `legality.py` judges them, and `compiler.py` carries one out."""
+
     run_eagerly: bool = False
-    xla_reach: str | None = None
+    xla_reach: Reach | None = None
     rewrites: tuple[str, ...] = ()
-    precision: str | None = None  # None leaves each layer its own
+    precision: Precision | None = None  # None leaves each layer its own
     keep_float32: tuple[str, ...] = ()
     grappler: tuple[tuple[str, bool], ...] = ()
     loop_limit: int | None = None  # of a Python `while` on tensors, under XLA
     steps_per_execution: int | None = None  # None sizes blocks by time
+
+    def __post_init__(self) -> None:
+        # Configs and stored runs spell these as text.
+        for name, kind in (("xla_reach", Reach), ("precision", Precision)):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, kind(value))
 
     @property
     def jit_compile(self) -> bool:
         return self.xla_reach is not None
 
     @property
+    def loop_in_xla(self) -> bool:
+        return self.xla_reach is Reach.BLOCK
+
+    @property
     def model_in_xla(self) -> bool:
         """Whether XLA must compile every op of the model."""
-        return self.xla_reach in ("step", "block")
+        return self.xla_reach in (Reach.STEP, Reach.BLOCK)
+
+    @property
+    def has_regions(self) -> bool:
+        """Whether the model stays a graph, of which XLA compiles marked parts."""
+        return self.xla_reach is Reach.UPDATE
+
+    @property
+    def update_in_xla(self) -> bool:
+        return self.has_regions or self.model_in_xla
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.precision is Precision.MIXED_FLOAT16
+
+    @property
+    def complexity(self) -> tuple[bool, int, bool]:
+        """Of two plans that are as fast, the one with less is kept."""
+        return (self.precision is not None, [None, *Reach].index(self.xla_reach), bool(self.rewrites))
+
+    def per_step(self) -> "Plan":
+        """With the model under XLA, and the loop outside it."""
+        return replace(self, run_eagerly=False, xla_reach=Reach.STEP)
+
+    def as_graph(self) -> "Plan":
+        """With the model outside XLA, where Grappler sees it."""
+        precision = None if self.precision is Precision.BFLOAT16_PRODUCTS else self.precision
+        return replace(
+            self, run_eagerly=False, xla_reach=Reach.UPDATE if self.has_regions else None, precision=precision
+        )
 
     @property
     def mode(self) -> str:
-        return "eager" if self.run_eagerly else f"XLA {self.xla_reach}" if self.xla_reach else "graph"
+        return mode_label(self.run_eagerly, self.xla_reach, self.jit_compile)
 
     def __str__(self) -> str:
         rewrites = f"rewrites {' '.join(self.rewrites)}" if self.rewrites else None
@@ -35,13 +109,9 @@ class Plan:
 
     def overrides(self) -> list[str]:
         """The command-line overrides that pin this plan."""
-        pins = [f"compile={'eager' if self.run_eagerly else 'xla' if self.xla_reach else 'graph'}"]
-        chosen = {
-            "xla_reach": self.xla_reach,
-            "rewrites": f"[{','.join(self.rewrites)}]" if self.rewrites else None,
-            "precision": self.precision,
-        }
-        return pins + [f"compile.{key}={value}" for key, value in chosen.items() if value]
+        chosen = self.measured() | {"rewrites": f"[{','.join(self.rewrites)}]" if self.rewrites else None}
+        pins = [f"compile.{key}={value}" for key, value in chosen.items() if value]
+        return [f"compile={compile_group(self.run_eagerly, self.jit_compile)}", *pins]
 
     def measured(self) -> dict[str, Any]:
         """The choices that tuning makes, in a form that JSON keeps."""

@@ -5,39 +5,40 @@ from contextlib import ExitStack, contextmanager
 
 import keras
 
-from trainer import private
+from trainer.compilation.plan import Precision
 from trainer.errors import BadInput, suggest
+from trainer.internals import keras_private
 
-POLICIES = ("float32", "mixed_float16", "mixed_bfloat16")
+POLICIES = {precision.policy for precision in Precision}
 # These read raw features, which 16 bits would round before they are centred or binned.
 READS_RAW_VALUES = (keras.layers.Normalization, keras.layers.Discretization, keras.layers.InputLayer)
 
 
 def own_precision(model: keras.Model) -> str:
     """The model's policy, taking a mixed layer anywhere to make it mixed."""
-    names = [layer.dtype_policy.name for layer in private.layers_of(model) if layer.weights]
+    names = [layer.dtype_policy.name for layer in keras_private.layers_of(model) if layer.weights]
     return next((name for name in names if name.startswith("mixed")), names[-1] if names else "float32")
 
 
 def float32_layers(model: keras.Model, names: tuple[str, ...]) -> list[keras.Layer]:
-    layers = private.layers_of(model)
+    layers = keras_private.layers_of(model)
     known = [layer.name for layer in layers]
     for name in names:
         if name not in known:
             raise BadInput(f"compile.keep_float32: the model has no layer {name}. {suggest(name, known)}")
     kept = [layer for layer in layers if layer.name in names or isinstance(layer, READS_RAW_VALUES)]
-    outputs = [layer for layer in private.output_layers(model) if isinstance(layer, keras.Layer)]
-    return [inner for layer in kept + outputs for inner in private.layers_of(layer)]
+    outputs = [layer for layer in keras_private.output_layers(model) if isinstance(layer, keras.Layer)]
+    return [inner for layer in kept + outputs for inner in keras_private.layers_of(layer)]
 
 
 @contextmanager
-def applied(model: keras.Model, precision: str, exact: list[keras.Layer]) -> Iterator[None]:
+def applied(model: keras.Model, precision: Precision, exact: list[keras.Layer]) -> Iterator[None]:
     kept = set(map(id, exact))
-    # Under `bfloat16_products` every layer is float32, and only the rewrites round.
-    precision = precision if precision in POLICIES else "float32"
     with ExitStack() as stack:
-        for layer in private.layers_of(model):
+        for layer in keras_private.layers_of(model):
             # float64, integer and quantised layers have their reasons.
             if layer.dtype_policy.name in POLICIES:
-                stack.enter_context(private.with_policy(layer, "float32" if id(layer) in kept else precision))
+                stack.enter_context(
+                    keras_private.with_policy(layer, "float32" if id(layer) in kept else precision.policy)
+                )
         yield

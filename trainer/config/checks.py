@@ -1,4 +1,4 @@
-"""Values and pairs of values that the types alone do not rule out."""
+"""Values and pairs of values that the types alone do not rule out. `compilation/legality.py` judges plans."""
 
 from dataclasses import asdict
 from typing import Any
@@ -8,8 +8,6 @@ from trainer.config.schema import Config
 from trainer.errors import BadInput, suggest
 
 CHOICES = {
-    "compile.xla_reach": schema.XLA_REACHES,
-    "compile.precision": schema.PRECISIONS,
     "distribute.strategy": schema.STRATEGIES,
     "distribute.device": schema.DEVICES,
     "distribute.all_reduce": schema.ALL_REDUCES,
@@ -82,22 +80,9 @@ def _check_rewrites(rewrites: Any) -> None:
 
 
 def _pairs(config: Config) -> list[tuple[Any, str]]:
-    compile, distribute = config.compile, config.distribute
+    distribute = config.distribute
     clips = [key for key in ("clipnorm", "clipvalue", "global_clipnorm") if config.optimizer.get(key)]
     return [
-        (
-            compile.run_eagerly and (compile.jit_compile or compile.xla_reach),
-            "compile.run_eagerly and compile.jit_compile exclude each other: XLA needs a graph. "
-            "Use compile=eager or compile=xla.",
-        ),
-        (
-            compile.jit_compile is False and compile.xla_reach,
-            "compile.xla_reach needs XLA, but compile.jit_compile is false. Use compile=xla.",
-        ),
-        (
-            distribute.strategy == "tpu" and (compile.run_eagerly or compile.jit_compile is False),
-            "distribute=tpu runs only under XLA. Use compile=xla.",
-        ),
         (
             distribute.strategy in ("single", "tpu") and (distribute.virtual_devices or 1) > 1,
             "distribute.virtual_devices splits a device among replicas. Add distribute=mirrored.",

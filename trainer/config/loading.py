@@ -13,7 +13,6 @@ from typing import Any, cast
 import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
-from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -22,6 +21,7 @@ from trainer.config.checks import check
 from trainer.config.environment import as_literal
 from trainer.config.schema import Config, flatten
 from trainer.errors import BadInput, suggest
+from trainer.internals import hydra_private
 
 _PACKAGE = Path(__file__).parent.parent
 # The wheel carries conf/ inside the package; a checkout has it beside the package.
@@ -50,13 +50,9 @@ def compose(overrides: Sequence[str], root: str = "config") -> Config:
 @functools.lru_cache(maxsize=32)
 def _compose(overrides: tuple[str, ...], root: str) -> Config:
     register()
-    # The caller may be a Hydra application itself.
-    theirs, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
-    try:
-        with explained(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-            return typed(hydra.compose(root, list(overrides)))
-    finally:
-        GlobalHydra.instance().hydra = theirs
+    with hydra_private.outside_any_application(), explained():
+        hydra.initialize_config_dir(str(CONF), version_base="1.3")
+        return typed(hydra.compose(root, list(overrides)))
 
 
 def typed(composed: DictConfig) -> Config:

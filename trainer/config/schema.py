@@ -3,9 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-DEFAULT_EPOCHS = 20
-XLA_REACHES = ("update", "step", "block", "clusters")
-PRECISIONS = ("float32", "mixed_float16", "mixed_bfloat16", "bfloat16_products", "mixed_on_gpu", "auto")
 REWRITES = (
     "fused_batch_norm",
     "fused_layer_norm",

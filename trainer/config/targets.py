@@ -35,6 +35,11 @@ def resolve(path: str) -> Any:
         raise BadInput(f"{path} does not exist. {suggest(error.name or path, public)}") from None
 
 
+def short_name(path: object) -> str:
+    """`convnet`, of `trainer.models.builtin.convnet`."""
+    return str(path).rpartition(".")[2]
+
+
 def _signature(target: Callable) -> inspect.Signature:
     return inspect.signature(target.__init__ if inspect.isclass(target) else target)
 

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from trainer.data import paths, sequences
-from trainer.data.examples import Description, Examples, require_finite, split, task_of
+from trainer.data.examples import Description, Examples, is_one_hot, require_finite, split, task_of
 from trainer.errors import BadInput, suggest
 
 IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -155,7 +155,7 @@ def _describe_labels(
     task = trained_on.task.replace("next_token", "classification") if trained_on else task
     parts = [y[:, 0] if y.shape[1:] == (1,) else y for y in parts]
     every = np.concatenate(parts)
-    if every.ndim == 2 and task != "regression" and np.isin(every, (0, 1)).all() and (every.sum(1) == 1).all():
+    if task != "regression" and is_one_hot(every):
         return Description([], every.shape[1], "classification", one_hot=True), [y.astype("float32") for y in parts]
     if every.ndim > 1 and every.dtype.kind == "f" and task is None:
         task = "regression"

@@ -9,7 +9,7 @@ import numpy as np
 from trainer.errors import BadInput
 
 # Integer targets with more distinct values than this are taken for amounts, unless `data.task` says otherwise.
-MOST_CLASSES = 1000
+MAX_CLASSES = 1000
 
 
 @dataclass
@@ -46,6 +46,10 @@ def split(count: int, fraction: float, seed: int | None) -> tuple[np.ndarray, np
     return np.sort(order[held_out:]), np.sort(order[:held_out])
 
 
+def is_one_hot(labels: np.ndarray) -> bool:
+    return labels.ndim == 2 and bool(np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all())
+
+
 def task_of(labels: np.ndarray, task: str | None) -> str:
     if labels.dtype.kind not in "biuf":
         return "classification"
@@ -55,7 +59,7 @@ def task_of(labels: np.ndarray, task: str | None) -> str:
     if task or not whole:
         return task or "regression"
     distinct = len(np.unique(labels))
-    few = distinct <= (20 if labels.dtype.kind == "f" else MOST_CLASSES)
+    few = distinct <= (20 if labels.dtype.kind == "f" else MAX_CLASSES)
     return "classification" if few else "regression"
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from trainer import private
 from trainer.data.batches import Arrays, Batches, Stream
 from trainer.devices import on_host
 from trainer.errors import BadInput
+from trainer.internals import keras_private
 
 
 def adapted(x: Any, shuffle: bool = False, **arguments: Any) -> Batches:
@@ -21,14 +21,14 @@ def adapted(x: Any, shuffle: bool = False, **arguments: Any) -> Batches:
         raise BadInput("The data has no rows.")
     reorders = isinstance(x, keras.utils.PyDataset) and x.num_batches is not None
     with on_host():
-        adapter = private.data_adapter(x, shuffle=shuffle and (reorders or bool(leaves)), **arguments)
-        packed, batch_size = private.array_inputs(adapter) or (None, 0)
+        adapter = keras_private.data_adapter(x, shuffle=shuffle and (reorders or bool(leaves)), **arguments)
+        packed, batch_size = keras_private.array_inputs(adapter) or (None, 0)
         if batch_size and not any(isinstance(leaf, tf.SparseTensor) for leaf in keras.tree.flatten(packed)):
             return Arrays.of(packed, batch_size, shuffle)
         return _stream(x, adapter)
 
 
-def _stream(x: Any, adapter: Any) -> Stream:
+def _stream(x: Any, adapter: keras_private.DataAdapter) -> Stream:
     dataset = adapter.get_tf_dataset()
     if not isinstance(dataset, tf.data.Dataset):
         raise BadInput("The dataset is distributed already. Pass the tf.data.Dataset itself, with global batches.")
@@ -48,11 +48,11 @@ def _stream(x: Any, adapter: Any) -> Stream:
 class _AdapterHooks:
     """A `PyDataset` is told of each epoch, and its workers start and stop with it."""
 
-    def __init__(self, adapter: Any) -> None:
+    def __init__(self, adapter: keras_private.DataAdapter) -> None:
         self._adapter = adapter
 
     def begin(self, passes: int, seed: int) -> None:
-        private.start_adapter_at(self._adapter, random.Random(seed).randrange(2**30) + passes)
+        keras_private.start_adapter_at(self._adapter, random.Random(seed).randrange(2**30) + passes)
         self._adapter.on_epoch_begin()
 
     def end(self) -> None:

@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from trainer.config import targets
 from trainer.config.schema import Config
-from trainer.data import arrays, shares
+from trainer.data import arrays, sharded
 from trainer.data.batches import Arrays, Batches
-from trainer.data.examples import Description, Examples, task_of
+from trainer.data.examples import Description, Examples, is_one_hot, task_of
 from trainer.data.keras_inputs import adapted
 from trainer.devices import HOST, Devices, on_host
 from trainer.errors import BadInput
@@ -35,7 +35,7 @@ def load(config: Config, trained_on: Description | None = None, devices: Devices
         examples = _from_users_function(found, config, trained_on)
         if not shards or devices.workers == 1:
             return examples
-        return shares.described_alike(examples, lambda agreed: _from_users_function(found, config, agreed), devices)
+        return sharded.described_alike(examples, lambda agreed: _from_users_function(found, config, agreed), devices)
 
 
 def _is_stream(part: Any) -> bool:
@@ -79,9 +79,7 @@ def _describe_stream(stream: Any, config: Config) -> Description | None:
     labels = np.concatenate([y.numpy().ravel() for _, y in batches])
     shape, label_shape = spec[0].shape[1:].as_list(), spec[1].shape[1:]
     if labels.dtype.kind == "f" and (label_shape.num_elements() != 1 or task_of(labels, None) == "regression"):
-        one_hot = label_shape.rank == 1 and all(
-            np.isin(y, (0, 1)).all() and (np.sum(y, 1) == 1).all() for _, y in batches
-        )
+        one_hot = all(is_one_hot(y.numpy()) for _, y in batches)
         return Description(
             shape, label_shape.num_elements() or 1, "classification" if one_hot else "regression", one_hot
         )

@@ -11,7 +11,7 @@ from trainer.devices import on_host
 from trainer.errors import BadInput
 
 SHORTEST_BUCKET = 8
-MOST_BUCKETS = 6
+MAX_BUCKETS = 6
 
 
 def is_ragged(x: Any) -> bool:
@@ -29,7 +29,7 @@ def as_object_array(x: Any) -> np.ndarray:
 
 
 def bucket_lengths(longest: int) -> np.ndarray:
-    halved = [-(-longest // 2**times) for times in range(MOST_BUCKETS)]
+    halved = [-(-longest // 2**times) for times in range(MAX_BUCKETS)]
     return np.array(sorted({longest, *(length for length in halved if length >= SHORTEST_BUCKET)}))
 
 

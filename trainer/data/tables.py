@@ -12,9 +12,9 @@ from trainer.data.table_files import TableFile, Text, key
 from trainer.errors import BadInput
 
 # The rarer values of a column share one input with those that training never saw.
-MOST_CATEGORIES = 64
+MAX_CATEGORIES = 64
 # A target of whole numbers with more distinct values than this is an amount.
-MOST_NUMBERED_CLASSES = 20
+MAX_NUMBERED_CLASSES = 20
 
 
 def table(
@@ -57,7 +57,7 @@ def _target(file: TableFile, name: str, task: str | None, known: Description | N
     if numbers is not None:
         _require_all(file, name, np.isnan(numbers))
         distinct = np.unique(numbers)
-        if task == "regression" or len(distinct) > MOST_NUMBERED_CLASSES or (distinct != np.round(distinct)).any():
+        if task == "regression" or len(distinct) > MAX_NUMBERED_CLASSES or (distinct != np.round(distinct)).any():
             return numbers.astype("float32")[:, None], Description([], 1, "regression")
     text = file.text(name)
     _require_all(file, name, text.codes < 0)
@@ -98,7 +98,7 @@ def _learn(name: str, values: np.ndarray | Text, train: np.ndarray) -> dict[str,
     if isinstance(values, Text):
         every = sorted({_category(value) for value in values.values})
         counts = np.bincount(_codes(values, every)[train], minlength=len(every) + 1)[:-1]
-        common = np.argsort(-counts, kind="stable")[:MOST_CATEGORIES]
+        common = np.argsort(-counts, kind="stable")[:MAX_CATEGORIES]
         return {"name": name, "categories": [every[place] for place in sorted(common) if counts[place]]}
     present = values[train][~np.isnan(values[train])]
     mean, scale = (float(present.mean()), float(present.std()) or 1.0) if len(present) else (0.0, 1.0)

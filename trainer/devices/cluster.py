@@ -4,13 +4,15 @@ import json
 import os
 import socket
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from trainer import private
 from trainer.config.schema import Distribute
 from trainer.errors import BadInput, TrainerError
+from trainer.internals import tf_private
+
+Resolver: TypeAlias = tf.distribute.cluster_resolver.ClusterResolver
 
 JOBS = ("chief", "worker")
 CONNECT_SECONDS = 2.0
@@ -42,7 +44,7 @@ class Peer(NamedTuple):
         return True
 
 
-def resolver(config: Distribute) -> Any:
+def resolver(config: Distribute) -> Resolver:
     if os.environ.get("TF_CONFIG"):
         try:
             described = json.loads(os.environ["TF_CONFIG"])
@@ -61,7 +63,7 @@ def resolver(config: Distribute) -> Any:
     )
 
 
-def _slurm_resolver(port: int) -> Any:
+def _slurm_resolver(port: int) -> Resolver:
     """SLURM has bound each task to its GPUs, so the resolver gets counts that let it place the tasks and no more."""
     tasks, gpus = int(os.environ["SLURM_STEP_NUM_TASKS"]), len(tf.config.get_visible_devices("GPU"))
     slurm = tf.distribute.cluster_resolver.SlurmClusterResolver(
@@ -73,22 +75,22 @@ def _slurm_resolver(port: int) -> Any:
     )
 
 
-def _members(found: Any) -> list[tuple[str, int, str]]:
+def _members(found: Resolver) -> list[tuple[str, int, str]]:
     jobs = found.cluster_spec().as_dict()
     return [(job, index, address) for job in JOBS for index, address in enumerate(jobs.get(job, []))]
 
 
-def rank(found: Any) -> int:
+def rank(found: Resolver) -> int:
     return [member[:2] for member in _members(found)].index((found.task_type, found.task_id))
 
 
-def peers(found: Any) -> list[Peer]:
+def peers(found: Resolver) -> list[Peer]:
     return [Peer(place, *member) for place, member in enumerate(_members(found)) if place != rank(found)]
 
 
-def join(config: Distribute, options: Any) -> Any:
+def join(config: Distribute, options: tf.distribute.experimental.CommunicationOptions) -> tf.distribute.Strategy:
     found = resolver(config)
-    if private.tensorflow_started():
+    if tf_private.tensorflow_started():
         raise BadInput(
             "Workers must join before TensorFlow starts. Call trainer.start(overrides) before you build the model."
         )
@@ -96,7 +98,7 @@ def join(config: Distribute, options: Any) -> Any:
     return tf.distribute.MultiWorkerMirroredStrategy(found, options)
 
 
-def _wait_for_peers(found: Any, patience: float) -> None:
+def _wait_for_peers(found: Resolver, patience: float) -> None:
     """TensorFlow's own wait holds Python's lock and names nobody, so each worker first stands at its port itself."""
     own = _members(found)[rank(found)][2]
     host, _, port = own.rpartition(":")

@@ -8,9 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from trainer import private
 from trainer.devices.group import on_host
-from trainer.patching import patched
+from trainer.internals import keras_private
+from trainer.internals.patching import patched
 
 KINDS = (keras.layers.LSTM, keras.layers.GRU)
 WAY_ROUND = "Give the layer use_cudnn=False, or use compile=xla compile.xla_reach=step."
@@ -18,7 +18,11 @@ WAY_ROUND = "Give the layer use_cudnn=False, or use compile=xla compile.xla_reac
 
 def layers_of(model: keras.Model) -> list[keras.Layer]:
     """Those that Keras would run on cuDNN. A machine without a GPU has none."""
-    return [layer for layer in private.layers_of(model) if isinstance(layer, KINDS) and private.picks_cudnn(layer)]
+    return [
+        layer
+        for layer in keras_private.layers_of(model)
+        if isinstance(layer, KINDS) and keras_private.picks_cudnn(layer)
+    ]
 
 
 @functools.cache
@@ -37,7 +41,7 @@ def works(device: str) -> bool:
 def generic_loops(model: keras.Model) -> Iterator[None]:
     """Recurrent layers take Keras's own loop, which runs on any device and under XLA."""
     with ExitStack() as stack:
-        for layer in private.layers_of(model):
+        for layer in keras_private.layers_of(model):
             if isinstance(layer, KINDS):
                 stack.enter_context(patched(layer, use_cudnn=False))
         yield
@@ -63,7 +67,9 @@ def unfit_mask(model: keras.Model, spec: Any, inputs: Iterable[Any]) -> str | No
     def trace(*leaves: tf.Tensor) -> None:
         graph = tf.compat.v1.get_default_graph()
 
-        def noting(layer: Any, loop: Callable, sequences: Any, initial_state: Any, mask: Any, **more: Any) -> Any:
+        def noting(
+            layer: keras.Layer, loop: Callable, sequences: Any, initial_state: Any, mask: tf.Tensor | None, **more: Any
+        ) -> Any:
             mask = keras.tree.flatten(mask)[0]
             if mask is not None and tf.compat.v1.get_default_graph() is graph:
                 mask = tf.cast(mask, tf.bool)
@@ -74,10 +80,10 @@ def unfit_mask(model: keras.Model, spec: Any, inputs: Iterable[Any]) -> str | No
 
         with ExitStack() as stack:
             stack.enter_context(generic_loops(model))
-            stack.callback(private.forget_losses, model)
+            stack.callback(keras_private.forget_losses, model)
             for layer in layers:
                 stack.enter_context(patched(layer, inner_loop=functools.partial(noting, layer, layer.inner_loop)))
-            private.call_model(model, tf.nest.pack_sequence_as(spec, list(leaves)), training=False)
+            keras_private.call_model(model, tf.nest.pack_sequence_as(spec, list(leaves)), training=False)
 
     try:
         traced = tf.compat.v1.wrap_function(trace, [tf.TensorSpec([None, *one.shape[1:]], one.dtype) for one in flat])

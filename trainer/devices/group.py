@@ -29,7 +29,7 @@ class Devices:
     """This process's replicas, and their place among all workers'. Every worker must make the same calls in turn."""
 
     names: list[str]
-    strategy: Any = None
+    strategy: tf.distribute.Strategy = None
     worker: int = 0
     workers: int = 1
     options: Any = None  # for collectives
@@ -128,27 +128,31 @@ class Devices:
             return self._host_sum(tf.cast([count], tf.float64))[0] > 0
 
     @functools.cached_property
-    def _sum_over_workers(self) -> Any:
+    def _all_reduce_sum(self) -> Any:
         signature = [tf.TensorSpec([None], tf.float64)]
         return tf.function(self._host_sum, input_signature=signature, autograph=False)
 
-    def sum_over_workers(self, values: Any) -> list[float]:
+    def all_reduce_sum(self, values: Any) -> list[float]:
         if self.workers == 1:
             return list(values)
         with on_host():
-            return self._sum_over_workers(np.asarray(values, np.float64)).numpy().tolist()
+            return self._all_reduce_sum(np.asarray(values, np.float64)).numpy().tolist()
 
-    def most(self, value: float) -> float:
-        return value if self.workers == 1 else max(self.sum_over_workers(np.eye(self.workers)[self.worker] * value))
+    def all_reduce_max(self, value: float) -> float:
+        """Over the workers. Like the methods around it, it blocks until all have called it."""
+        return value if self.workers == 1 else max(self.all_reduce_sum(np.eye(self.workers)[self.worker] * value))
+
+    def barrier(self) -> None:
+        self.all_reduce_max(0)
 
     def all_gather(self, value: Any) -> list[Any]:
         """Every worker's `value`, which must be one that JSON keeps."""
         if self.workers == 1:
             return [value]
         text = json.dumps(value).encode()
-        codes = np.full((self.workers, int(self.most(len(text)))), 0.0)
+        codes = np.full((self.workers, int(self.all_reduce_max(len(text)))), 0.0)
         codes[self.worker] = list(text.ljust(codes.shape[1]))
-        texts = np.reshape(self.sum_over_workers(codes.ravel()), codes.shape).astype(np.uint8)
+        texts = np.reshape(self.all_reduce_sum(codes.ravel()), codes.shape).astype(np.uint8)
         return [json.loads(one.tobytes()) for one in texts]
 
     def from_chief(self, value: Any) -> Any:

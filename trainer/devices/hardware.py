@@ -5,7 +5,6 @@ import platform
 import shutil
 from pathlib import Path
 
-import psutil
 import tensorflow as tf
 
 NVIDIA_VENDOR, DISPLAY_CLASS = "0x10de", "0x03"
@@ -39,17 +38,6 @@ def cpu_features() -> list[str]:
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def memory_can_double() -> bool:
-    """Whether this process could hold twice what it does, also within a container's or a SLURM job's limit."""
-    import duckdb
-
-    # psutil sees the host alone. DuckDB reads those limits, and allows itself four fifths of what it finds.
-    with duckdb.connect() as database:
-        [(allowed,)] = database.sql("SELECT parse_formatted_bytes(current_setting('memory_limit'))").fetchall()
-    held = psutil.Process().memory_info().rss
-    return held < min(psutil.virtual_memory().available, allowed / 0.8 - held)
 
 
 def _gpu_details() -> list[dict]:

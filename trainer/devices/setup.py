@@ -1,16 +1,15 @@
 """From the `distribute` config to devices and a strategy."""
 
 from collections import Counter
-from typing import Any
 
 import keras
 import tensorflow as tf
 
-from trainer import private
 from trainer.config.schema import Distribute
 from trainer.devices import cluster, hardware
 from trainer.devices.group import Devices, on_host, short_name
 from trainer.errors import BadInput, suggest
+from trainer.internals import keras_private, tf_private
 
 # Split GPUs need a stated size, and TensorFlow cannot tell a GPU's memory without taking it.
 VIRTUAL_GPU_MEGABYTES = 1024
@@ -27,7 +26,7 @@ _selected: dict[str, Devices] = {}
 
 def select(config: Distribute, model: keras.Model | None = None) -> Devices:
     """A model that was built under a strategy, or put on a device, settles the choice unless the config names one."""
-    if model is not None and (strategy := private.strategy_of(model)) is not None:
+    if model is not None and (strategy := keras_private.strategy_of(model)) is not None:
         return _of_users_strategy(strategy, config)
     key = "cluster" if config.strategy == "multi_worker" else repr(config)
     if key not in _selected:
@@ -47,7 +46,7 @@ def _home_of(model: keras.Model) -> str:
     return max(sizes, key=lambda name: (not name.startswith("CPU"), sizes[name]))
 
 
-def _of_users_strategy(strategy: Any, config: Distribute) -> Devices:
+def _of_users_strategy(strategy: tf.distribute.Strategy, config: Distribute) -> Devices:
     devices = _devices_of(strategy, config)
     if devices.kind == "GPU" and devices.workers == 1 and devices.replicas % 2 and not sums_right(devices):
         raise BadInput(f"The model's strategy loses a replica's gradient. {EVEN_ONLY}")
@@ -56,14 +55,14 @@ def _of_users_strategy(strategy: Any, config: Distribute) -> Devices:
 
 def sums_right(devices: Devices) -> bool:
     values = [tf.fill([1024], index + 1.0) for index in range(devices.replicas)]
-    with private.outside_strategy_scope():
+    with tf_private.outside_strategy_scope():
         totals = tf.function(devices.all_reduce, autograph=False)(values)
     return all((total.numpy() == devices.replicas * (devices.replicas + 1) / 2).all() for total in totals)
 
 
 def _select(config: Distribute) -> Devices:
     kind, notes = _kind(config)
-    if not private.tensorflow_started():
+    if not tf_private.tensorflow_started():
         _configure(config, kind)
     if config.strategy == "multi_worker":
         devices = _devices_of(cluster.join(config, _options(config)), config)
@@ -119,7 +118,7 @@ def _names(config: Distribute, kind: str) -> list[str]:
     return list(dict.fromkeys(listed)) or present[: config.virtual_devices]
 
 
-def _mirrored(names: list[str], kind: str, config: Distribute) -> Any:
+def _mirrored(names: list[str], kind: str, config: Distribute) -> tf.distribute.Strategy:
     method = config.all_reduce
     virtual = kind == "CPU" or len(tf.config.get_visible_devices("GPU")) < len(names)
     if method in ("nccl", "hierarchical_copy") and virtual:
@@ -129,11 +128,11 @@ def _mirrored(names: list[str], kind: str, config: Distribute) -> Any:
     if method == "auto":
         # Virtual devices share their memory, so a plain sum beats passing chunks round a ring.
         method = "one_device" if virtual else "collective"
-    with private.own_collective_group(len(_selected) + 1):
+    with tf_private.own_collective_group(len(_selected) + 1):
         return tf.distribute.MirroredStrategy(names, CROSS_DEVICE_OPS[method]() if method in CROSS_DEVICE_OPS else None)
 
 
-def _options(config: Distribute) -> Any:
+def _options(config: Distribute) -> tf.distribute.experimental.CommunicationOptions:
     ways = tf.distribute.experimental.CommunicationImplementation
     on_gpus = bool(tf.config.get_visible_devices("GPU")) and not config.virtual_devices
     way = ways.NCCL if config.all_reduce == "nccl" or (config.all_reduce == "auto" and on_gpus) else ways.RING
@@ -141,13 +140,13 @@ def _options(config: Distribute) -> Any:
     return tf.distribute.experimental.CommunicationOptions(implementation=way)
 
 
-def _devices_of(strategy: Any, config: Distribute) -> Devices:
+def _devices_of(strategy: tf.distribute.Strategy, config: Distribute) -> Devices:
     names = list(strategy.extended.worker_devices)
     workers = strategy.num_replicas_in_sync // len(names)
     worker = cluster.rank(strategy.cluster_resolver) if workers > 1 else 0
     devices = Devices(names, strategy, worker, workers, _options(config))
     if workers > 1 or (len(names) > 1 and devices.kind == "GPU"):
-        with private.outside_strategy_scope(), on_host():
+        with tf_private.outside_strategy_scope(), on_host():
             devices.collectives = tf.Variable([0, 0], dtype=tf.int64, trainable=False)
     return devices
 

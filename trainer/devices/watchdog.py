@@ -12,10 +12,10 @@ from contextlib import contextmanager, suppress
 
 import tensorflow as tf
 
-from trainer import private
 from trainer.devices import cluster
 from trainer.devices.group import Devices, on_host
 from trainer.errors import TrainerError
+from trainer.internals import tf_private
 
 POLL_SECONDS = 1.0
 GONE_SECONDS = 10.0
@@ -79,7 +79,7 @@ class Watchdog:
             waited = self._seconds_waiting()
             if self._peers and waited > self._hung_seconds / 2 and not self._answered:
                 self._answered = True
-                _briefly(private.publish, self._roll_call_key(self._devices.worker))
+                _briefly(tf_private.publish, self._roll_call_key(self._devices.worker))
             if waited > self._hung_seconds:
                 self._give_up()
                 return
@@ -96,9 +96,9 @@ class Watchdog:
 
     def _absent(self) -> list[cluster.Peer]:
         """The workers that have not said that they wait too. The chief keeps the list, so its silence names itself."""
-        if not _briefly(private.is_published, self._roll_call_key(self._devices.worker)):
+        if not _briefly(tf_private.is_published, self._roll_call_key(self._devices.worker)):
             return [peer for peer in self._peers if peer.rank == 0]
-        return [peer for peer in self._peers if not _briefly(private.is_published, self._roll_call_key(peer.rank))]
+        return [peer for peer in self._peers if not _briefly(tf_private.is_published, self._roll_call_key(peer.rank))]
 
     def _give_up(self) -> None:
         waited = f"{self._hung_seconds:g} s"
@@ -109,7 +109,7 @@ class Watchdog:
             f"The all-reduce among {', '.join(self._devices.labels)} did not finish in {waited}. "
             "Try distribute.all_reduce=one_device; NCCL_DEBUG=INFO shows what NCCL waits for."
         )
-        private.abort_collectives(self._hang)
+        tf_private.abort_collectives(self._hang)
 
     def _exit(self, message: str) -> None:
         if not self.done.is_set():

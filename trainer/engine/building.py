@@ -8,17 +8,17 @@ from typing import Any
 
 import keras
 
-from trainer import private
 from trainer.compilation.compiler import Compiler
 from trainer.compilation.plan import Plan
-from trainer.compilation.rewrites import Setting
+from trainer.compilation.rewrites import Target
 from trainer.data.batches import Batch, first_rows, rows_of
 from trainer.devices import Devices, cudnn
 from trainer.engine import flops
 from trainer.engine.variables import optimizers_of, preserved, recurrent_states
 from trainer.errors import BadInput
+from trainer.internals import keras_private
+from trainer.internals.patching import patched
 from trainer.models.hooks import has_own
-from trainer.patching import patched
 
 # An eager pass keeps far more than a compiled step, so a whole batch may not fit where training would.
 FEW_ROWS = 2
@@ -47,7 +47,7 @@ def build(model: keras.Model, sample: Batch, devices: Devices, eager: bool) -> B
 
 
 def _is_built(model: keras.Model) -> bool:
-    return all(layer.built for layer in private.layers_of(model))
+    return all(layer.built for layer in keras_private.layers_of(model))
 
 
 def _build_on_few_rows(model: keras.Model, sample: Batch, devices: Devices) -> Built:
@@ -57,7 +57,7 @@ def _build_on_few_rows(model: keras.Model, sample: Batch, devices: Devices) -> B
         # Whatever goes wrong here or on a few rows, the whole batch is tried, and raises it again if it is a fault.
         with suppress(Exception), _leaving_no_trace(model):
             for training in (False, True):
-                private.build_symbolically(model, keras.utils.unpack_x_y_sample_weight(sample)[0], training)
+                keras_private.build_symbolically(model, keras.utils.unpack_x_y_sample_weight(sample)[0], training)
             shaped = True
     if shaped and not recurrent_states(model):
         with suppress(Exception):
@@ -70,11 +70,11 @@ def _run_eagerly(model: keras.Model, batch: Batch, takes_any_rows: bool) -> Buil
     x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
     with _leaving_no_trace(model):
         with flops.counted() as counts:
-            y_pred = private.call_model(model, x, training=False)
+            y_pred = keras_private.call_model(model, x, training=False)
         if not _is_built(model):
             with _leaving_no_trace(model):
-                private.call_model(model, x, training=True)
-        private.compute_loss(model, x, y, y_pred, weights, training=False)
+                keras_private.call_model(model, x, training=True)
+        keras_private.compute_loss(model, x, y, y_pred, weights, training=False)
         returned = model.compute_metrics(x, y, y_pred, sample_weight=weights)
     return Built(
         returned=[key for key in returned or {} if key not in model.get_metrics_result()],
@@ -107,8 +107,8 @@ def _build_own_step(model: keras.Model, sample: Batch, eager: bool) -> Built:
                 stack.enter_context(patched(optimizer, apply=functools.partial(_only_build, optimizer)))
             logs = step(sample)
     else:
-        logs = Compiler(model, Plan(), Setting("CPU")).entry(step).trace(sample).structured_outputs
-    convolves = any("Conv" in type(layer).__name__ for layer in private.layers_of(model))
+        logs = Compiler(model, Plan(), Target("CPU")).entry(step).trace(sample).structured_outputs
+    convolves = any("Conv" in type(layer).__name__ for layer in keras_private.layers_of(model))
     return Built(list(logs or {}), takes_any_rows=not recurrent_states(model), convolves=convolves)
 
 
@@ -119,10 +119,10 @@ def _only_build(optimizer: keras.Optimizer, gradients: Any, trainable_variables:
 
 @contextmanager
 def _leaving_no_trace(model: keras.Model) -> Iterator[None]:
-    unbuilt = [layer for layer in private.layers_of(model) if not layer.built]
-    frozen = {id(weight) for layer in private.layers_of(model) if not layer.trainable for weight in layer.weights}
+    unbuilt = [layer for layer in keras_private.layers_of(model) if not layer.built]
+    frozen = {id(weight) for layer in keras_private.layers_of(model) if not layer.trainable for weight in layer.weights}
     changing = [variable for variable in model.non_trainable_variables if id(variable) not in frozen]
-    with preserved([*changing, *recurrent_states(model), private.global_seed_state()]):
+    with preserved([*changing, *recurrent_states(model), keras_private.global_seed_state()]):
         yield
     for layer in unbuilt:
         if getattr(layer, "stateful", False):

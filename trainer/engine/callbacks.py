@@ -6,9 +6,11 @@ from typing import Any
 
 import keras
 
-from trainer import private
-from trainer.engine.loop import Observer
+from trainer.engine.loop import Loop
+from trainer.engine.observers import Observer
 from trainer.engine.program import Block
+from trainer.engine.progress import Logs
+from trainer.internals import keras_private
 
 BATCH_HOOKS = {
     True: ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end"),
@@ -33,12 +35,20 @@ def needs_batches(callback: keras.callbacks.Callback, training: bool) -> bool:
 
 def _rests_between_epochs(callback: keras.callbacks.Callback) -> bool:
     if isinstance(callback, keras.callbacks.TensorBoard):
-        return callback.update_freq == "epoch" and not private.profiles_batches(callback)
+        return callback.update_freq == "epoch" and not keras_private.profiles_batches(callback)
     return isinstance(callback, CONTENT_WITH_BLOCKS) or getattr(callback, "save_freq", None) == "epoch"
 
 
 class Callbacks(Observer):
-    def __init__(self, callbacks: list[Any], model: keras.Model, **params: Any) -> None:
+    """Calls Keras's hooks at the loop's events, and keeps the user's model up to date for those that look at it."""
+
+    def __init__(self, callbacks: list[keras.callbacks.Callback], loop: Loop, verbose: int) -> None:
+        self._loop, model = loop, loop.model
+        params = {
+            "verbose": verbose,
+            "epochs": loop.length.epochs,
+            "steps": loop.length.steps_per_epoch or loop.feed.steps,
+        }
         self.list = keras.callbacks.CallbackList(list(callbacks), add_history=True, model=model, **params)
         self.history = model.history
         everyone = self.list.callbacks
@@ -46,36 +56,40 @@ class Callbacks(Observer):
         self._hears_blocks = bool(self.per_batch[True]) or any(isinstance(one, CONTENT_WITH_BLOCKS) for one in everyone)
         self._recalled: list[dict[str, Any]] = []
 
-    def most_steps(self, training: bool) -> float:
+    @property
+    def with_batch_hooks(self) -> list[str]:
+        return [type(callback).__name__ for callback in self.per_batch[True]]
+
+    def max_block_steps(self, training: bool) -> float:
         return 1 if self.per_batch[training] else math.inf
 
     def on_begin(self) -> None:
         self.list.on_train_begin()
         for callback, memory in zip(self.list.callbacks, self._recalled, strict=False):
             vars(callback).update(memory)
-        progress = self.loop.progress
-        progress.epoch = private.restored_epoch(self.loop.model) or progress.epoch
+        progress = self._loop.progress
+        progress.epoch = keras_private.restored_epoch(self._loop.model) or progress.epoch
 
     def on_epoch_begin(self) -> None:
         # An epoch that is resumed has begun already, and a scheduler would change the rate a second time.
-        resumed = self.loop.progress.step_in_epoch > 0
+        resumed = self._loop.progress.epoch_has_steps
         for callback in self.list.callbacks:
             if not (resumed and isinstance(callback, keras.callbacks.LearningRateScheduler)):
-                callback.on_epoch_begin(self.loop.progress.epoch, {})
+                callback.on_epoch_begin(self._loop.progress.epoch, {})
 
     def before_block(self) -> None:
         if self._hears_blocks:
-            self.list.on_train_batch_begin(self.loop.progress.step_in_epoch)
+            self.list.on_train_batch_begin(self._loop.progress.step_in_epoch)
         if self.per_batch[True]:
-            self.loop.replicas.push()
+            self._loop.replicas.push()
 
     def after_block(self, block: Block) -> None:
         if self.per_batch[True]:
-            self.loop.replicas.pull()
+            self._loop.replicas.pull()
         if self._hears_blocks:
-            self.list.on_train_batch_end(self.loop.progress.step_in_epoch - 1, self.loop.logs())
+            self.list.on_train_batch_end(self._loop.progress.step_in_epoch - 1, self._loop.logs())
         if self.per_batch[True]:
-            self.loop.replicas.push()
+            self._loop.replicas.push()
 
     def on_validation_begin(self) -> None:
         self.list.on_test_begin()
@@ -84,18 +98,18 @@ class Callbacks(Observer):
         if self.per_batch[False]:
             self.list.on_test_batch_begin(step)
 
-    def after_validation_block(self, step: int, logs: Callable[[], dict[str, Any]]) -> None:
+    def after_validation_block(self, step: int, logs: Callable[[], Logs]) -> None:
         if self.per_batch[False]:
             self.list.on_test_batch_end(step - 1, logs())
 
-    def on_validation_end(self, logs: dict[str, Any]) -> None:
+    def on_validation_end(self, logs: Logs) -> None:
         self.list.on_test_end(logs)
 
-    def on_epoch_end(self, logs: dict[str, Any]) -> None:
-        self.list.on_epoch_end(self.loop.progress.epoch, logs)
+    def on_epoch_end(self, logs: Logs) -> None:
+        self.list.on_epoch_end(self._loop.progress.epoch, logs)
 
     def on_end(self) -> None:
-        progress, history = self.loop.progress, self.history
+        progress, history = self._loop.progress, self.history
         self.list.on_train_end(progress.logs or None)
         for callback in self.list.callbacks:
             if isinstance(callback, keras.callbacks.EarlyStopping) and callback.best_weights is not None:
@@ -114,5 +128,5 @@ class Callbacks(Observer):
             for one in self.list.callbacks
         ]
 
-    def recall(self, memory: list[dict[str, Any]]) -> None:
+    def recall(self, memory: list[Logs]) -> None:
         self._recalled = memory

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer import private
+from trainer.internals import tf_private
 
 # The usual estimate of a step: the forward pass, and twice that for the gradients of inputs and weights.
 PASSES_PER_STEP = 3
@@ -23,7 +23,7 @@ def counted() -> Iterator[Counter[str]]:
         if terms := _terms_per_output(op, inputs, attributes):
             counts[op] += 2 * terms * math.prod(outputs[0].shape)
 
-    with private.watching_ops(count):
+    with tf_private.watching_ops(count):
         yield counts
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from trainer import private
-from trainer.data.batches import leaves_of
+from trainer.data.batches import Nest, leaves_of
 from trainer.devices import on_host
 from trainer.feeds import ArrayFeed, Feed
+from trainer.internals import keras_private
 
 PLAIN = (bool, int, float, str, type(None))
 # Keras numbers the names that it makes up, draws seeds, and sets these while it runs.
@@ -57,9 +57,9 @@ def of_model(model: keras.Model) -> str:
             layer.trainable,
             {} if isinstance(layer, keras.Model) else _settings(layer),
         )
-        for layer in private.layers_of(model)
+        for layer in keras_private.layers_of(model)
     ]
-    losses = [(type(loss).__name__, _settings(loss)) for loss in private.losses_of(model)]
+    losses = [(type(loss).__name__, _settings(loss)) for loss in keras_private.losses_of(model)]
     return digest([layers, losses, [(tuple(weight.shape), weight.dtype) for weight in model.weights]])
 
 
@@ -84,7 +84,7 @@ def of_data(feed: Feed) -> str:
     return digest(feed.devices.all_gather(described) if feed.user_sharded else described)
 
 
-def of_tensors(nest: Any) -> str:
+def of_tensors(nest: Nest) -> str:
     leaves = [leaf for leaf in tf.nest.flatten(nest, expand_composites=True) if leaf is not None]
     with on_host():
         return digest([tf.fingerprint(tf.reshape(leaf, [1, -1])).numpy().tolist() for leaf in leaves])

@@ -27,10 +27,9 @@ class InnerLoops:
         self._step, self._spec, self._devices = step, spec, step.replicas.devices
         self._cursors = Cursors(self._devices)
         # XLA's own loop is the exception: it runs on the device, and asks at every step.
-        in_xla = plan.xla_reach == "block"
-        self.device = self._devices.on_first if in_xla else on_host
+        self.device = self._devices.on_first if plan.loop_in_xla else on_host
         # Otherwise an accelerator runs a block that has diverged to its end, with updates off.
-        self.leave_at_once = in_xla or self._devices.kind == "CPU"
+        self.leave_at_once = plan.loop_in_xla or self._devices.kind == "CPU"
         # XLA compiles anew for each shape, without a word, so the loop notes the shapes that it met.
         self._notes_shapes = plan.model_in_xla and not all(leaf.shape.is_fully_defined() for leaf in leaves_of(spec))
 

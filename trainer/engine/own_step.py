@@ -5,6 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from trainer.compilation.compiler import Compiler
+from trainer.data.batches import Batch
 from trainer.engine.replicas import OneReplica
 from trainer.engine.step import Step
 from trainer.feeds import Feed
@@ -18,6 +19,8 @@ def losses_in(logs: dict[str, Any]) -> list[tf.Tensor]:
 
 
 class OwnStep(Step):
+    """Calls the model's method under the plan, and keeps what it returns."""
+
     def __init__(self, compiler: Compiler, replicas: OneReplica, training: bool, feed: Feed) -> None:
         super().__init__(compiler, replicas, training, 1, feed)
         self.returned = self.state.returned if training else {}
@@ -31,7 +34,7 @@ class OwnStep(Step):
 
         return self.replicas.each_in_lockstep(work, shards)[0]
 
-    def whole(self, batch: Any, replica: int = 0) -> tf.Tensor:
+    def whole(self, batch: Batch, replica: int = 0) -> tf.Tensor:
         self._keep_graph()
         if self.training:
             self.update.note_learning_rate()

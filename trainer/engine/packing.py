@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from trainer.compilation.compiler import variable_outside_trace
+from trainer.data.batches import Nest
 
 
 class Packed(NamedTuple):
@@ -19,7 +19,7 @@ class Packed(NamedTuple):
 class Packer:
     """Learns the layout from the nest that it packs."""
 
-    def pack(self, nest: Any) -> Packed:
+    def pack(self, nest: Nest) -> Packed:
         leaves = [leaf for leaf in tf.nest.flatten(nest) if leaf is not None]
         dense = [leaf for leaf in leaves if not isinstance(leaf, tf.IndexedSlices)]
         dtype = tf.float64 if any(leaf.dtype == tf.float64 for leaf in dense) else tf.float32
@@ -62,35 +62,3 @@ class Packer:
             return None if spec is None else next(slices)
 
         return tf.nest.map_structure(restore, self._layout)
-
-
-class Accumulator:
-    """One replica's sum over the micro-batches of an update."""
-
-    def __init__(self, packer: Packer, device: str) -> None:
-        def growing(tensor: tf.Tensor) -> tf.Variable:
-            return variable_outside_trace(tensor, shape=[None, *tensor.shape[1:]])
-
-        self._packer = packer
-        with tf.init_scope(), tf.device(device):
-            zeros = packer.zeros(rows=0)
-            self._vector = variable_outside_trace(zeros.vector)
-            self._slices = [(growing(one.values), growing(one.indices)) for one in zeros.slices]
-
-    def add(self, packed: Packed) -> None:
-        self._vector.assign_add(packed.vector)
-        for (values, indices), more in zip(self._slices, packed.slices, strict=True):
-            values.assign(tf.concat([values, more.values], 0))
-            indices.assign(tf.concat([indices, more.indices], 0))
-
-    def take(self) -> Packed:
-        slices = self._packer.as_slices(
-            [(values.read_value(), indices.read_value()) for values, indices in self._slices]
-        )
-        total = Packed(self._vector.read_value(), slices)
-        zeros = self._packer.zeros(rows=0)
-        self._vector.assign(zeros.vector)
-        for (values, indices), none in zip(self._slices, zeros.slices, strict=True):
-            values.assign(none.values)
-            indices.assign(none.indices)
-        return total

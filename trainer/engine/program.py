@@ -6,11 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer.compilation.compiler import Compiler
-from trainer.compilation.plan import Plan
-from trainer.compilation.rewrites import Setting
+from trainer.compilation.compiler import Compiler, Entry
+from trainer.compilation.plan import Plan, Reach
+from trainer.compilation.rewrites import Target
+from trainer.compilation.rewrites.base import has_steady_shapes
 from trainer.engine.inner_loops import InnerLoops
 from trainer.engine.own_step import OwnStep
+from trainer.engine.progress import Logs
 from trainer.engine.replicas import OneReplica
 from trainer.engine.step import Step
 from trainer.feeds import Feed
@@ -18,9 +20,13 @@ from trainer.feeds.arrays import ArrayReader
 from trainer.feeds.stream import StreamReader
 from trainer.models.hooks import has_own
 
+Reader = ArrayReader | StreamReader
+
 
 @dataclass
 class Block:
+    """What one call of a program did."""
+
     steps: int
     examples: int
     seconds: float
@@ -56,33 +62,39 @@ class Program:
     def __init__(self, replicas: OneReplica, plan: Plan, feed: Feed, training: bool, accumulation: int = 1) -> None:
         model = replicas.state.model
         self.plan, self.replicas, self.devices = plan, replicas, replicas.devices
-        self.compiler = Compiler(model, plan, Setting.of(plan, self.devices.kind, feed.spec), self.devices)
+        self.compiler = Compiler(
+            model, plan, Target.of(plan, self.devices.kind, has_steady_shapes(feed.spec)), self.devices
+        )
         self.step = make_step(self.compiler, replicas, training, accumulation, feed)
         self._loops = InnerLoops(self.step, plan, feed.spec)
-        self.over_arrays = self.compiler.entry(self._loops.over_arrays, "block")
+        self.over_arrays = self.compiler.entry(self._loops.over_arrays, Reach.BLOCK)
         self.over_stream = self.compiler.entry(self._loops.over_stream)
         self.flush = self.compiler.entry(self.step.flush)
         self._results = self.compiler.entry(model.get_metrics_result)
-        self._shapes_seen: set[Any] = set()
+        self._shapes_seen: set[str] = set()
         self.compile_seconds = 0.0  # in rehearsals, which the loop does not see
 
     @property
     def traces(self) -> int:
         return self.over_arrays.traces + self.over_stream.traces
 
-    def entry_for(self, reader: Any) -> Any:
+    @property
+    def rewrites_that_ran(self) -> tuple[str, ...]:
+        return tuple(name for name in self.plan.rewrites if not self.traces or self.compiler.rewritten[name])
+
+    def entry_for(self, reader: Reader) -> Entry:
         return self.over_arrays if isinstance(reader, ArrayReader) else self.over_stream
 
-    def is_warm(self, reader: Any) -> bool:
+    def is_warm(self, reader: Reader) -> bool:
         return self._shape_of(reader) in self._shapes_seen
 
     @staticmethod
-    def _shape_of(reader: Any) -> str:
+    def _shape_of(reader: Reader) -> str:
         if isinstance(reader, ArrayReader):
             return f"batches of {reader.rows} from {len(reader.orders[0])} rows"
         return "the first batch"
 
-    def run(self, reader: ArrayReader | StreamReader, count: int) -> Block:
+    def run(self, reader: Reader, count: int) -> Block:
         stopwatch, start = self.step.stopwatch, time.perf_counter()
         stopwatch.before_block(count)
         with self._loops.device():
@@ -100,11 +112,11 @@ class Program:
 
     def _add_other_workers(self, block: Block) -> None:
         names = [f"compute/{replica}" for replica in range(self.replicas.count)]
-        examples, *seconds = self.devices.sum_over_workers([block.examples, *(block.laps.get(n, 0.0) for n in names)])
+        examples, *seconds = self.devices.all_reduce_sum([block.examples, *(block.laps.get(n, 0.0) for n in names)])
         block.examples = int(examples)
         block.laps |= {name: total for name, total in zip(names, seconds, strict=True) if total}
 
-    def logs(self) -> dict[str, Any]:
+    def logs(self) -> Logs:
         """The metrics so far, under Keras's names."""
         self.replicas.pull_metrics()
         results = self._results()

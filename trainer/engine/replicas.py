@@ -11,9 +11,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from trainer import private
 from trainer.devices import Devices, short_name
 from trainer.engine.state import State
+from trainer.internals import keras_private
 
 # Replicas' seeds differ by multiples of this. It is above any seed that Keras makes, so the remainder is the first
 # replica's seed, and it is no multiple of the modulus by which Keras folds a seed into 32 bits.
@@ -33,7 +33,7 @@ class OneReplica:
     @contextmanager
     def on(self, replica: int) -> Iterator[None]:
         pairs = [(variable, self._copies[id(variable)][replica]) for variable in self._variables]
-        substituted = private.substituted(pairs, self.state.optimizers) if pairs else nullcontext()
+        substituted = keras_private.substituted(pairs, self.state.optimizers) if pairs else nullcontext()
         with tf.device(self.devices.names[replica]), substituted:
             yield
 
@@ -131,7 +131,7 @@ class Mirrors(OneReplica):
         pairs = [(variable, self._mirror[id(variable)]) for variable in self._variables]
 
         def run() -> list[Any]:
-            with self.strategy.scope(), private.substituted(pairs, self.state.optimizers):
+            with self.strategy.scope(), keras_private.substituted(pairs, self.state.optimizers):
                 self.strategy.run(on_replica)
             return [results[replica] for replica in self.local]
 
@@ -149,7 +149,7 @@ class Mirrors(OneReplica):
         self._separate_seeds()
 
     def _separate_seeds(self) -> None:
-        for variable in filter(private.is_seed, self._variables):
+        for variable in filter(keras_private.is_seed, self._variables):
             first = self._seed_of_first_replica(variable)
             for replica, copy in enumerate(self._copies[id(variable)], self.devices.first_replica):
                 copy.assign(first + [replica * SEED_STRIDE, 0])  # noqa: RUF005
@@ -160,7 +160,7 @@ class Mirrors(OneReplica):
     def pull(self) -> None:
         self.pull_metrics()
         for variable in self._adopted:
-            if private.is_seed(variable):
+            if keras_private.is_seed(variable):
                 variable.assign(self._seed_of_first_replica(variable))
             elif id(variable) not in self._metrics:
                 variable.assign(self.read(variable))

@@ -6,13 +6,17 @@ sample weights. The whole batch's loss is the mean of those means, each weighted
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import keras
 import tensorflow as tf
 
-from trainer import private
-from trainer.patching import patched
+from trainer.data.batches import Nest
+from trainer.internals import keras_private
+from trainer.internals.patching import patched
+
+# Slices for an embedding, and None for a weight that is not used.
+Gradient: TypeAlias = "tf.Tensor | tf.IndexedSlices | None"
 
 
 class Share(NamedTuple):
@@ -27,12 +31,11 @@ class Share(NamedTuple):
         return tf.nest.map_structure(lambda one: scaled(one, tf.math.reciprocal_no_nan(self.weight)), self.total)
 
 
-def scaled(value: Any, factor: Any) -> Any:
-    """Of a tensor, of slices or of None."""
+def scaled(value: Gradient, factor: tf.Tensor | float) -> Gradient:
     return None if value is None else tf.math.scalar_mul(tf.cast(factor, value.dtype), value)
 
 
-def shaped_like(gradient: Any, weight: keras.Variable) -> Any:
+def shaped_like(gradient: Gradient, weight: keras.Variable) -> Gradient:
     """With the static shape that packing and XLA need."""
     if isinstance(gradient, tf.IndexedSlices):
         values = tf.reshape(gradient.values, [-1, *weight.shape[1:]])
@@ -40,8 +43,8 @@ def shaped_like(gradient: Any, weight: keras.Variable) -> Any:
     return None if gradient is None else tf.reshape(gradient, weight.shape)
 
 
-def add_gradients(terms: tuple, weight: keras.Variable) -> Any:
-    found = [shaped_like(term, weight) for term in terms if term is not None]
+def add_gradients(terms: tuple, weight: keras.Variable) -> Gradient:
+    found: list[Any] = [shaped_like(term, weight) for term in terms if term is not None]
     if found and all(isinstance(term, tf.IndexedSlices) for term in found):
         return tf.IndexedSlices(tf.add_n([term.values for term in found]), found[0].indices, found[0].dense_shape)
     return tf.add_n(found) if found else None
@@ -62,7 +65,9 @@ class Term(NamedTuple):
 class LossSplitter:
     """Takes one part's loss apart into terms that are each divided by one thing. A whole batch's stays as it is."""
 
-    def __init__(self, model: keras.Model, tape: tf.GradientTape, rows: Any, usual_rows: float, whole: bool) -> None:
+    def __init__(
+        self, model: keras.Model, tape: tf.GradientTape, rows: tf.Tensor | int, usual_rows: float, whole: bool
+    ) -> None:
         self._model, self._tape = model, tape
         # Weights are kept near 1, so that float16 gradients keep the range they have on one device.
         self._usual_rows = usual_rows
@@ -74,15 +79,17 @@ class LossSplitter:
     def watching(self) -> Iterator[None]:
         with ExitStack() as stack:
             if self._examples is not None:
-                stack.enter_context(private.reducing_losses(self._intercept))
-                for tracker in private.output_loss_trackers(self._model):
+                stack.enter_context(keras_private.reducing_losses(self._intercept))
+                for tracker in keras_private.output_loss_trackers(self._model):
                     stack.enter_context(patched(tracker, update_state=self._track_output))
             yield
 
-    def _intercept(self, value: tf.Tensor, sample_weight: Any, mask: Any, reduction: str | None) -> tf.Tensor:
+    def _intercept(
+        self, value: tf.Tensor, sample_weight: Nest, mask: tf.Tensor | None, reduction: str | None
+    ) -> tf.Tensor:
         counted = mask
         if reduction == "mean_with_sample_weight":
-            counted = private.masked_weights(sample_weight, mask)
+            counted = keras_private.masked_weights(sample_weight, mask)
         if reduction in ("sum", "none", None):
             weight = None
         elif counted is None:
@@ -95,30 +102,30 @@ class LossSplitter:
         self._terms.append(Term(value, stand_in, weight))
         return stand_in
 
-    def _track_output(self, value: tf.Tensor, sample_weight: Any = None) -> None:
+    def _track_output(self, value: tf.Tensor, sample_weight: Nest = None) -> None:
         weights = [term.weight for term in self._terms if term.stand_in is value and value.shape.rank == 0]
         self.outputs.append(share(tf.reduce_mean(value), weights[0] if weights else self._examples))
 
     def split(self, loss: tf.Tensor) -> tuple[list[Share], list[tuple[Share, tf.Tensor]]]:
         """Shares of the loss's value, and for each backward pass its target and what to seed that with."""
-        slopes = self._tape.gradient(loss, [term.stand_in for term in self._terms]) if self._terms else []
+        grads = self._tape.gradient(loss, [term.stand_in for term in self._terms]) if self._terms else []
         rest = tf.reduce_mean(loss)
         values, passes = [], []
-        for term, slope in zip(self._terms, slopes, strict=True):
-            if slope is not None:
-                passes.append((Share(term.value, term.weight), share(slope, term.weight).total))
+        for term, grad in zip(self._terms, grads, strict=True):
+            if grad is not None:
+                passes.append((Share(term.value, term.weight), share(grad, term.weight).total))
                 # Keras reports a loss that is not reduced as its mean over examples, so that stays in the rest.
                 if term.value.shape.rank == 0:
-                    part = tf.cast(slope * term.value, rest.dtype)
+                    part = tf.cast(grad * term.value, rest.dtype)
                     values.append(share(part, term.weight))
                     rest -= part
         passes.append((Share(loss, self._examples), share(tf.ones_like(loss), self._examples).total))
         return [*values, share(rest, self._examples)], passes
 
-    def gradients(self, passes: list[tuple[Share, tf.Tensor]], scale: Any) -> list[Share]:
+    def gradients(self, passes: list[tuple[Share, tf.Tensor]], scale: tf.Tensor | float) -> list[Share]:
         weights = self._model.trainable_weights
 
-        def backward(own: int, others: list[int]) -> list[Any]:
+        def backward(own: int, others: list[int]) -> list[Gradient]:
             targets = sorted({own, *others})
             seeds = [scaled(passes[number][1], scale if number == own else 0.0) for number in targets]
             found = self._tape.gradient([passes[number][0].total for number in targets], weights, seeds)

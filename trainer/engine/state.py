@@ -6,9 +6,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from trainer import private
 from trainer.engine.building import Built
 from trainer.engine.variables import distinct, optimizers_of, preserved, recurrent_states
+from trainer.internals import keras_private
 from trainer.models.hooks import has_own
 
 INITIAL_LOSS_SCALE = 2.0**15
@@ -46,11 +46,11 @@ class State:
         self.settled = [keras.Variable(one.numpy(), dtype=one.dtype, trainable=False) for one in self.statistics]
         self.metrics = distinct([variable for metric in model.metrics for variable in metric.variables])
         self.returned = {key: _scalar("returned", 0.0, "float32") for key in built.returned}
-        self._global_seed = private.global_seed_state()
+        self._global_seed = keras_private.global_seed_state()
 
     def _running_statistics(self) -> list[keras.Variable]:
-        layers = [layer for layer in private.layers_of(self.model) if layer.trainable]
-        frozen = [layer for layer in private.layers_of(self.model) if not layer.trainable]
+        layers = [layer for layer in keras_private.layers_of(self.model) if layer.trainable]
+        frozen = [layer for layer in keras_private.layers_of(self.model) if not layer.trainable]
         skip = {id(weight) for layer in frozen for weight in layer.weights}
         skip |= {id(one) for layer in layers if isinstance(layer, keras.layers.Normalization) for one in layer.weights}
         weights = [weight for weight in self.model.non_trainable_weights if id(weight) not in skip]
@@ -75,7 +75,7 @@ class State:
         """
         updated = set() if updates else set(map(id, [*self.model.trainable_weights, *self.groups()["optimizer"]]))
         changing = [variable for variable in self.variables() if id(variable) not in updated]
-        held = [value for layer in private.layers_of(self.model) for value in vars(layer).values()]
+        held = [value for layer in keras_private.layers_of(self.model) for value in vars(layer).values()]
         held = [value.state if isinstance(value, tf.random.Generator) else value for value in held]
         return preserved(changing + [value for value in held if isinstance(value, tf.Variable)])
 

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from trainer import private
 from trainer.compilation.compiler import Compiler, variable_outside_trace
-from trainer.data.batches import rows_of
+from trainer.compilation.plan import Reach
+from trainer.data.batches import Batch, rows_of
 from trainer.devices import on_host
-from trainer.engine.packing import Accumulator, Packed, Packer
+from trainer.engine.accumulation import Accumulation
+from trainer.engine.packing import Packed, Packer
 from trainer.engine.replicas import OneReplica
 from trainer.engine.shares import LossSplitter, Share, add_gradients
 from trainer.engine.state import State
@@ -22,6 +23,7 @@ from trainer.engine.update import Update
 from trainer.feeds import Feed
 from trainer.feeds.resident import narrowed
 from trainer.feeds.shards import Shard
+from trainer.internals import keras_private
 
 
 class Part(NamedTuple):
@@ -35,17 +37,20 @@ class Part(NamedTuple):
 
 
 def synchronised_layers(model: keras.Model) -> list[keras.Layer]:
-    return [layer for layer in private.layers_of(model) if getattr(layer, "synchronized", False) and layer.trainable]
+    return [
+        layer for layer in keras_private.layers_of(model) if getattr(layer, "synchronized", False) and layer.trainable
+    ]
 
 
 class Step:
+    """Trains on one batch, or evaluates it. Every plan and every number of replicas runs this same code."""
+
     def __init__(self, compiler: Compiler, replicas: OneReplica, training: bool, accumulation: int, feed: Feed) -> None:
         self.state: State = replicas.state
         self.model, self.replicas, self.training = self.state.model, replicas, training
-        self.accumulation = accumulation
         self.update = Update(self.state, compiler)
         self._clustering = compiler.clustering
-        self.stopwatch = stopwatch_for(replicas.devices, training and compiler.plan.xla_reach != "block", accumulation)
+        self.stopwatch = stopwatch_for(replicas.devices, training and not compiler.plan.loop_in_xla, accumulation)
         self.in_parts = replicas.count > 1 or accumulation > 1
         self.in_lockstep = training and replicas.count > 1 and bool(synchronised_layers(self.model))
         self._usual_rows = feed.batch_rows / replicas.count
@@ -53,19 +58,17 @@ class Step:
         self.graph: tf.Graph | None = None  # the first one traced, to look at
         self.returned: dict[str, Any] = self.state.returned if self.training or not self.state.own_step else {}
         self._packer = Packer()
-        self._sums: dict[int, Accumulator] = {}
-        with on_host():
-            self._pending = tf.Variable(0, dtype=tf.int64, trainable=False)
+        self.accumulation = Accumulation(accumulation, self._packer, replicas.devices)
 
         # An XLA program reads one replica's variables, so each replica has its own.
-        def per_replica(function: Callable, *reaches: str) -> list[Callable]:
+        def per_replica(function: Callable, *reaches: Reach) -> list[Callable]:
             named = [function] if replicas.count == 1 else [_in_scope(function, f"replica{n}") for n in replicas.local]
             return [compiler.region(one, *reaches) for one in named]
 
-        self._run_whole = per_replica(self.whole, "step")
-        self._run_update = compiler.region(self.update.__call__, "update")
-        self._run_part = per_replica(self._part, "step")
-        self._run_finish = per_replica(self._finish, "step", "update")
+        self._run_whole = per_replica(self.whole, Reach.STEP)
+        self._run_update = compiler.region(self.update.__call__, Reach.UPDATE)
+        self._run_part = per_replica(self._part, Reach.STEP)
+        self._run_finish = per_replica(self._finish, Reach.STEP, Reach.UPDATE)
 
     def __call__(self, shards: list[Shard]) -> tf.Tensor:
         """Returns whether training can go on."""
@@ -73,25 +76,14 @@ class Step:
             return self.replicas.each(lambda replica, shard: self._run_whole[replica](shard.batch), shards)[0]
         each = self.replicas.each_in_lockstep if self.in_lockstep else self.replicas.each
         parts = each(self._timed_part, shards)
-        if self.accumulation == 1:
+        if self.accumulation.steps == 1:
             return self._reduce_and_finish(parts)
-        self.replicas.each(lambda replica, part: self._sum_of(replica).add(part), parts)
-        with on_host():
-            due = self._pending.assign_add(1) >= self.accumulation
-        return tf.cond(due, self.flush, lambda: tf.constant(True))
+        self.replicas.each(self.accumulation.add, parts)
+        return tf.cond(self.accumulation.count_and_is_due(), self.flush, lambda: tf.constant(True))
 
     def flush(self) -> tf.Tensor:
         """Update with what is accumulated. The loop also calls it when an epoch ends between two updates."""
-        with on_host():
-            self._pending.assign(0)
-        return self._reduce_and_finish(self.replicas.each(lambda replica: self._sum_of(replica).take()))
-
-    def start_at(self, step_in_epoch: int) -> None:
-        """Forget what was accumulated before. Updates are counted from the epoch's start, also after resuming."""
-        if self.accumulation > 1:
-            self._pending.assign(step_in_epoch % self.accumulation)
-            for accumulator in self._sums.values():
-                accumulator.take()
+        return self._reduce_and_finish(self.replicas.each(self.accumulation.take))
 
     def steps_past_divergence(self) -> int | None:
         """How many steps of the last block ran idle after training diverged, or None if it has not.
@@ -99,31 +91,26 @@ class Step:
         Reading every device's count is also the wait for each of them that ends a timing.
         """
         skips = self.replicas.each(lambda _: int(self.state.skipped_in_a_row.numpy()))[0]
-        if skips < self.update.most_skips or not self.training:
+        if skips < self.update.max_skips or not self.training:
             return None
         self.replicas.each(lambda _: self.update.start_afresh())
-        return (skips - self.update.most_skips) * self.accumulation + int(self._pending.numpy())
+        return self.accumulation.steps_since(skips - self.update.max_skips)
 
-    def _sum_of(self, replica: int) -> Accumulator:
-        if replica not in self._sums:
-            self._sums[replica] = Accumulator(self._packer, self.replicas.devices.names[replica])
-        return self._sums[replica]
-
-    def forward_and_backward(self, batch: Any) -> Part:
+    def forward_and_backward(self, batch: Batch) -> Part:
         self._keep_graph()
         with self._clustering():
             return self._forward_and_backward(batch)
 
-    def _forward_and_backward(self, batch: Any) -> Part:
+    def _forward_and_backward(self, batch: Batch) -> Part:
         model, state = self.model, self.state
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(narrowed(batch, self._spec))
         rows = rows_of(x)
         before = [tf.identity(statistic) for statistic in state.statistics] if self.in_parts else []
         with tf.GradientTape(persistent=self.in_parts, watch_accessed_variables=self.training) as tape:
-            y_pred = private.call_model(model, x, self.training)
+            y_pred = keras_private.call_model(model, x, self.training)
             splitter = LossSplitter(model, tape, rows, self._usual_rows, whole=not self.in_parts)
             with splitter.watching():
-                loss = private.compute_loss(model, x, y, y_pred, sample_weight, self.training)
+                loss = keras_private.compute_loss(model, x, y, y_pred, sample_weight, self.training)
         losses, passes = splitter.split(loss)
         gradients = splitter.gradients(passes, self.update.scale()) if self.training else []
         with tf.name_scope("metrics"):
@@ -144,16 +131,16 @@ class Step:
                     self.returned[key] = variable_outside_trace(0.0)
             self.returned[key].assign(tf.reduce_mean(tf.cast(value, tf.float32)))
 
-    def whole(self, batch: Any) -> tf.Tensor:
+    def whole(self, batch: Batch) -> tf.Tensor:
         part = self.forward_and_backward(batch)
         loss = part.losses[0].total
-        private.loss_tracker(self.model).update_state(loss, sample_weight=part.rows)
+        keras_private.loss_tracker(self.model).update_state(loss, sample_weight=part.rows)
         if not self.training:
             return tf.constant(True)
         statistics = [tf.identity(statistic) for statistic in self.state.statistics]
         return self._run_update(loss, part.gradients[0].total, statistics)
 
-    def _part(self, batch: Any) -> Packed:
+    def _part(self, batch: Batch) -> Packed:
         return self._packer.pack(self.forward_and_backward(batch))
 
     def _timed_part(self, replica: int, shard: Shard) -> Packed:
@@ -189,7 +176,7 @@ class Step:
         loss = tf.add_n([one.whole() for one in whole.losses])
         # Metrics are summed over the replicas, and each of them has the whole batch's loss by now.
         if self.replicas.devices.first_replica + replica == 0:
-            trackers = [private.loss_tracker(self.model), *private.output_loss_trackers(self.model)]
+            trackers = [keras_private.loss_tracker(self.model), *keras_private.output_loss_trackers(self.model)]
             for tracker, value in zip(trackers, [loss, *(one.whole() for one in whole.output_losses)], strict=False):
                 tracker.update_state(value, sample_weight=whole.rows)
         if not self.training:

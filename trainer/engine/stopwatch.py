@@ -7,9 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer import private
 from trainer.compilation.compiler import variable_outside_trace
 from trainer.devices import Devices, on_host
+from trainer.internals import tf_private
 
 # To time an accelerator the host must wait for it, so only one update is timed in this many steps or seconds.
 STEPS_PER_SAMPLE, SECONDS_PER_SAMPLE = 200, 2.0
@@ -31,7 +31,7 @@ class Stopwatch:
 
     def __init__(self, enabled: bool) -> None:
         # TensorFlow refuses to read the clock in a deterministic run.
-        self._enabled = enabled and not private.determinism_enabled()
+        self._enabled = enabled and not tf_private.determinism_enabled()
         self._laps: dict[str, Lap] = {}
 
     def before_block(self, steps: int) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from trainer.engine.program import Block
 
-MOST_SAMPLES = 4096
+MAX_SAMPLES = 4096
 
 
 @dataclass
@@ -28,8 +28,8 @@ class Timing:
             self.compiling_steps += block.steps
         if not block.is_steady:
             return
-        if len(self.step_ms) == MOST_SAMPLES:
-            vars(self).update(vars(self.thinned(MOST_SAMPLES // 2)))
+        if len(self.step_ms) == MAX_SAMPLES:
+            vars(self).update(vars(self.thinned(MAX_SAMPLES // 2)))
         self.step_ms.append(block.step_ms)
         self.block_steps.append(block.steps)
         self.steps += block.steps

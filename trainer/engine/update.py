@@ -6,14 +6,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from trainer import private
 from trainer.compilation.compiler import Compiler
-from trainer.engine.shares import scaled, shaped_like
+from trainer.engine.shares import Gradient, scaled, shaped_like
 from trainer.engine.state import State
-from trainer.patching import patched
+from trainer.internals import keras_private, tf_private
+from trainer.internals.patching import patched
 
 # Each skip halves the loss scale, so after this many in a row no scale will help.
-MOST_SKIPS_IN_A_ROW = 32
+MAX_SKIPS_IN_A_ROW = 32
 # Choosing between a table's old and new values reads all of it, where its update touches a few rows. Above about
 # this size that costs a GPU more than waiting for the host does.
 LARGEST_SELECTED_TABLES_BYTES = 64 * 2**20
@@ -24,33 +24,33 @@ class Update:
 
     def __init__(self, state: State, compiler: Compiler) -> None:
         self.state = state
-        self.scaled = state.scales_loss or compiler.plan.precision == "mixed_float16"
+        self.scaled = state.scales_loss or compiler.plan.scales_loss
         self._clustering = compiler.clustering
-        self._in_cpu_xla = compiler.setting.in_cpu_xla
-        self._in_gpu_xla = compiler.setting.device == "GPU" and compiler.plan.xla_reach in ("update", "step", "block")
-        self.most_skips = MOST_SKIPS_IN_A_ROW if self.scaled else 1
+        self._in_cpu_xla = compiler.target.in_cpu_xla
+        self._in_gpu_xla = compiler.target.device == "GPU" and compiler.plan.update_in_xla
+        self.max_skips = MAX_SKIPS_IN_A_ROW if self.scaled else 1
 
     def scale(self) -> Any:
         """What the loss is multiplied by, so that float16 gradients do not underflow."""
         factor = self.state.optimizer.loss_scale_factor or 1.0
         return self.state.loss_scale * factor if self.scaled else factor
 
-    def __call__(self, loss: tf.Tensor, gradients: list[Any], statistics: list[tf.Tensor]) -> tf.Tensor:
+    def __call__(self, loss: tf.Tensor, gradients: list[Gradient], statistics: list[tf.Tensor]) -> tf.Tensor:
         """Returns whether training can go on. Every replica is given the same sums, so all decide alike."""
         with tf.name_scope("update"):
             return self._update(loss, gradients, statistics)
 
-    def _update(self, loss: tf.Tensor, gradients: list[Any], statistics: list[tf.Tensor]) -> tf.Tensor:
+    def _update(self, loss: tf.Tensor, gradients: list[Gradient], statistics: list[tf.Tensor]) -> tf.Tensor:
         state = self.state
         gradients = [shaped_like(*pair) for pair in zip(gradients, state.model.trainable_weights, strict=True)]
         if self.scaled:
             gradients = [scaled(gradient, 1 / state.loss_scale) for gradient in gradients]
         if self._in_cpu_xla:
-            # XLA would sum a bias's gradient from the slopes that it was made of, and keep those until now.
-            gradients = [private.xla_barrier(one) if isinstance(one, tf.Tensor) else one for one in gradients]
+            # XLA would sum a bias's gradient from the grads that it was made of, and keep those until now.
+            gradients = [tf_private.xla_barrier(one) if isinstance(one, tf.Tensor) else one for one in gradients]
         # One sum per tensor is the cheapest test: an infinity or NaN anywhere survives it.
         sums = [tf.reduce_sum(_values(one)) for one in (loss, *gradients, *statistics) if one is not None]
-        going = state.skipped_in_a_row < self.most_skips
+        going = state.skipped_in_a_row < self.max_skips
         good = going & tf.math.is_finite(tf.add_n([tf.cast(total, tf.float32) for total in sums]))
         if self._in_gpu_xla and self._table_bytes(gradients) <= LARGEST_SELECTED_TABLES_BYTES:
             self._apply_and_select(good, gradients, statistics)
@@ -60,12 +60,12 @@ class Update:
             self._adjust_scale(good, going)
         return self.count(good)
 
-    def _table_bytes(self, gradients: list[Any]) -> int:
+    def _table_bytes(self, gradients: list[Gradient]) -> int:
         pairs = zip(gradients, self.state.model.trainable_weights, strict=True)
         tables = [weight.value for gradient, weight in pairs if isinstance(gradient, tf.IndexedSlices)]
         return sum(table.shape.num_elements() * table.dtype.size for table in tables)
 
-    def _apply_in_a_branch(self, good: tf.Tensor, gradients: list[Any], statistics: list[tf.Tensor]) -> None:
+    def _apply_in_a_branch(self, good: tf.Tensor, gradients: list[Gradient], statistics: list[tf.Tensor]) -> None:
         state = self.state
 
         def apply() -> None:
@@ -86,7 +86,7 @@ class Update:
         self._restore_statistics()
         self.state.skipped_in_a_row.assign(0)
 
-    def _apply_and_select(self, good: tf.Tensor, gradients: list[Any], statistics: list[tf.Tensor]) -> None:
+    def _apply_and_select(self, good: tf.Tensor, gradients: list[Gradient], statistics: list[tf.Tensor]) -> None:
         """The host takes a GPU's branches, and has to wait for the flag. XLA fuses this choice into the update."""
         state = self.state
         updated = [*state.model.trainable_weights, *state.groups()["optimizer"], state.learning_rate]
@@ -101,19 +101,19 @@ class Update:
 
     def count(self, finite: tf.Tensor) -> tf.Tensor:
         state = self.state
-        going = state.skipped_in_a_row < self.most_skips
+        going = state.skipped_in_a_row < self.max_skips
         state.skipped.assign_add(tf.cast(going & ~finite, tf.int64))
         in_a_row = state.skipped_in_a_row.assign((state.skipped_in_a_row + 1) * tf.cast(~(going & finite), tf.int64))
-        return in_a_row < self.most_skips
+        return in_a_row < self.max_skips
 
-    def _apply(self, gradients: list[Any]) -> None:
+    def _apply(self, gradients: list[Gradient]) -> None:
         optimizer, weights = self.state.optimizer, self.state.model.trainable_weights
         if not weights:
             warnings.warn("The model has no trainable weights.", stacklevel=1)
             return
         # The gradients are accumulated already. While it applies them, the optimizer counts updates, so that its
         # schedule advances once per update; at other times it counts batches, as Keras expects.
-        batches, counter = optimizer.gradient_accumulation_steps, private.batch_counter(optimizer)
+        batches, counter = optimizer.gradient_accumulation_steps, keras_private.batch_counter(optimizer)
         if batches:
             counter.assign(counter // batches)
         self.note_learning_rate()
@@ -137,5 +137,5 @@ class Update:
         state.steady_updates.assign(steady * tf.cast(~grow, tf.int64))
 
 
-def _values(gradient: Any) -> tf.Tensor:
+def _values(gradient: Gradient) -> tf.Tensor:
     return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient

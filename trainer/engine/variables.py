@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from trainer import private
+from trainer.internals import keras_private
 
 
 def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
@@ -28,7 +28,7 @@ def distinct(items: Sequence[Any]) -> list[Any]:
 
 def recurrent_states(model: keras.Model) -> list[keras.Variable]:
     """Keras does not count these among a layer's variables."""
-    stateful = [layer for layer in private.layers_of(model) if getattr(layer, "stateful", False)]
+    stateful = [layer for layer in keras_private.layers_of(model) if getattr(layer, "stateful", False)]
     states = keras.tree.flatten([getattr(layer, "states", None) for layer in stateful])
     return [state for state in states if isinstance(state, keras.Variable)]
 

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from trainer import private
 from trainer.data.batches import Arrays, Batch, Nest, Stream, first_rows, leaves_of, map_present, own_rows, shuffled
 from trainer.devices import Devices, on_host
 from trainer.feeds import resident
 from trainer.feeds.feed import Feed
 from trainer.feeds.shards import Shard, shard_bounds
+from trainer.internals import tf_private
 
 # Resident data takes memory from activations, once per replica.
 RESIDENT_SHARE = 0.1
@@ -106,7 +106,7 @@ def fits_on_device(batches: Arrays, devices: Devices) -> bool:
         return False
     size = sum(resident.stored_bytes(leaf, device) for leaf in leaves) + batches.rows * tf.int64.size  # and the order
     # Workers must agree, since the two feeds make different calls.
-    return not devices.most(size > RESIDENT_SHARE * min(map(private.device_memory, devices.names)))
+    return not devices.all_reduce_max(size > RESIDENT_SHARE * min(map(tf_private.device_memory, devices.names)))
 
 
 def streamed(batches: Arrays, devices: Devices, seed: int) -> Stream:

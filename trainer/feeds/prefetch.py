@@ -7,11 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer import private
 from trainer.data.batches import Batch, Nest, map_present
 from trainer.devices import Devices, on_host
 from trainer.feeds import resident
 from trainer.feeds.shards import split
+from trainer.internals import tf_private
 
 BATCHES_AHEAD = 2
 unconverted = tf.autograph.experimental.do_not_convert
@@ -60,7 +60,7 @@ def _pipeline(devices: Devices, sharded: bool, iterator: tf.data.Iterator) -> tu
         sources, dealer = [_rest_of(iterator).flat_map(unconverted(in_turn))], None
         if len(devices.names) > 1:
             # It could deal to the GPUs themselves, but would then fetch a number from each for every batch.
-            dealer, hands = private.dealt(without_autotuning(sources[0]), len(devices.names))
+            dealer, hands = tf_private.dealt(without_autotuning(sources[0]), len(devices.names))
             sources = [_rest_of(hand).map(unconverted(lambda batch: batch)) for hand in hands]
         copied = [source.apply(_copy_to(device)) for source, device in zip(sources, devices.names, strict=True)]
     iterators = []

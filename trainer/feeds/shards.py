@@ -25,11 +25,11 @@ def shard_bounds(rows: Any, devices: Devices, sharded: bool = False) -> list[tup
     """
     local = len(devices.names)
     first, parts = (0, local) if sharded else (devices.first_replica, devices.replicas)
-    least, most = (min, max) if isinstance(rows, int) else (tf.minimum, tf.maximum)
+    smaller, larger = (min, max) if isinstance(rows, int) else (tf.minimum, tf.maximum)
     bounds = []
     for part in range(first, first + local):
         start, end = ((rows * edge + parts - 1) // parts for edge in (part, part + 1))
-        bounds.append((least(start, rows - 1), most(end - start, 1), end - start))
+        bounds.append((smaller(start, rows - 1), larger(end - start, 1), end - start))
     return bounds
 
 

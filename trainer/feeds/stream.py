@@ -61,7 +61,7 @@ class StreamFeed(Feed):
         self._stream, self._seed, self.arrays = stream, seed, arrays
         self.steps, self.restarts = steps_per_pass(stream, devices), stream.restarts
         self.user_sharded, self.sharded = stream.user_sharded, stream.sharded or stream.user_sharded
-        self.endless = bool(devices.most(stream.endless)) if self.sharded else stream.endless
+        self.endless = bool(devices.all_reduce_max(stream.endless)) if self.sharded else stream.endless
         # A worker whose share has run out joins the others' steps with batches of no rows.
         self._padded = self.sharded and not stream.endless and (self.steps is None or stream.steps != self.steps)
         self._prefetcher = Prefetcher(devices, self.sharded)

@@ -1,20 +1,22 @@
 """Scoring a trained model, on the engine that validates during training."""
 
 from dataclasses import replace
-from typing import Any
 
 from trainer.data import loading
 from trainer.data.batches import some_inputs
-from trainer.engine.loop import Loop, Schedule
+from trainer.engine.evaluation import Evaluation
+from trainer.engine.observers import Observers
+from trainer.engine.prepared import Prepared
+from trainer.engine.progress import Logs, RunLength
+from trainer.engine.session import Session
 from trainer.errors import BadInput
+from trainer.feeds import feed_for
 from trainer.inference.trained import Trained
-from trainer.job import Job, prepare, process_settings
 from trainer.models import assembly
-from trainer.models.compiling import compile_model
-from trainer.tuning.candidates import Space
+from trainer.models.optimizer_and_loss import compile_model
 
 
-def evaluate(trained: Trained, other_data: bool) -> dict[str, Any]:
+def evaluate(trained: Trained, other_data: bool) -> Logs:
     """On the run's validation split. Other data is scored whole, unless it brings a test split of its own."""
     config, model = trained.config, trained.model
     if not config.data:
@@ -28,8 +30,9 @@ def evaluate(trained: Trained, other_data: bool) -> dict[str, Any]:
     y_pred = assembly.check_fit(model, examples.description, some_inputs(data)) if examples.description else None
     if config.model:
         compile_model(model, replace(config, schedule={}), description, y_pred, None)
-    with process_settings(config, trained.devices):
-        ready = prepare(config, Job(model, data, None, Schedule(1)), trained.devices)
-        # One pass is too short to tune for.
-        plan = Space(config.compile, ready).first_round()[0]
-        return Loop(ready.session, plan, ready.feed, None, ready.schedule).evaluate(ready.feed)
+    feed = feed_for(data, trained.devices)
+    if feed.endless:
+        raise BadInput("The data never ends, so it cannot be scored whole. Have the data function return one pass.")
+    ready = Prepared(Session.of(model, trained.devices, feed, config), feed, None, RunLength(1))
+    # One pass is too short to tune for.
+    return Evaluation(ready.session, ready.plans(config.compile).guess(), feed).run(Observers())

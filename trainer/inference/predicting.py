@@ -16,7 +16,7 @@ from trainer.data.examples import Description
 from trainer.devices import cudnn
 from trainer.errors import BadInput
 from trainer.inference.trained import Trained
-from trainer.models.compiling import gives_logits
+from trainer.models.optimizer_and_loss import gives_logits
 from trainer.storage import files
 
 BATCH_VALUES = 2**17  # per call: many rows of a table, or a few images

@@ -2,9 +2,10 @@
 
 import importlib
 import json
-from typing import Any
+from types import ModuleType
 
 import keras
+import tensorflow as tf
 
 from trainer.config import targets
 from trainer.config.schema import Config
@@ -18,6 +19,8 @@ SOURCES = ("arrays", "tables", "images", "text")
 
 
 class Trained:
+    """A finished run, opened for use."""
+
     def __init__(self, folder: RunFolder, config: Config, devices: Devices) -> None:
         self.folder, self.config, self.devices = folder, config, devices
         self.description = self._description()
@@ -50,7 +53,7 @@ class Trained:
         assembly.load_weights(model, folder.path)
         return model
 
-    def _some_input(self) -> Any:
+    def _some_input(self) -> tf.Tensor:
         if self.description is None:
             raise BadInput(f"{self.config.model['_target_']} must return a built model. Call it once on a batch.")
         shape = [1, *(size or 1 for size in self.description.input_shape)]
@@ -61,6 +64,6 @@ class Trained:
         return "int32" if self.description and self.description.vocabulary else "float32"
 
     @property
-    def source(self) -> Any:
+    def source(self) -> ModuleType:
         """The module that reads this model's raw inputs."""
         return importlib.import_module(f"trainer.data.{self.description.source if self.description else 'arrays'}")

@@ -7,13 +7,13 @@ from typing import Any
 
 import keras
 
-from trainer import private
 from trainer.config import targets
 from trainer.config.schema import Config, Train
 from trainer.data import paths
 from trainer.data.examples import Description
 from trainer.devices import cudnn
 from trainer.errors import BadInput
+from trainer.internals import keras_private
 
 
 def build(config: Config, data: Description | None) -> keras.Model:
@@ -41,7 +41,7 @@ def check_fit(model: keras.Model, data: Description, x: Any) -> Any:
     if isinstance(wanted, tuple) and not _shapes_fit(wanted[1:], got):
         raise BadInput(f"The model takes examples shaped {wanted[1:]}, and the data's are {got}. Change one of them.")
     with cudnn.generic_loops(model):
-        y_pred = private.call_model(model, x, training=False)
+        y_pred = keras_private.call_model(model, x, training=False)
     width = getattr(y_pred, "shape", [None])[-1]
     if width is None or keras.tree.is_nested(y_pred):
         return y_pred
@@ -77,7 +77,7 @@ def adapt(model: keras.Model, train: Train) -> None:
     """Start from other weights, and freeze layers."""
     if train.initial_weights:
         load_weights(model, Path(train.initial_weights).expanduser())
-    layers = private.layers_of(model)[1:]
+    layers = keras_private.layers_of(model)[1:]
     for pattern in train.freeze:
         matching = [layer for layer in layers if fnmatch.fnmatchcase(layer.name, pattern)]
         if not matching:

@@ -1,7 +1,6 @@
 """The built-in models. They size themselves to the data, and use only Keras's own layers, so plain Keras opens them."""
 
 import math
-from typing import Any
 
 import keras
 import numpy as np
@@ -11,7 +10,7 @@ from trainer.data.examples import Description
 from trainer.errors import BadInput
 
 # Positions are learnt, so sequences of varying length need a limit.
-MOST_POSITIONS = 4096
+MAX_POSITIONS = 4096
 
 
 def mlp(data: Description, widths: list[int], dropout: float) -> keras.Model:
@@ -35,7 +34,7 @@ def convnet(data: Description, filters: list[int], hidden: int, dropout: float) 
 
 
 def resnet(data: Description, filters: list[int], blocks: int) -> keras.Model:
-    def normalised(x: Any, count: int, size: int = 3, stride: int = 1) -> Any:
+    def normalised(x: keras.KerasTensor, count: int, size: int = 3, stride: int = 1) -> keras.KerasTensor:
         convolved = layers.Conv2D(count, size, stride, padding="same", use_bias=False)(x)
         # Keras's momentum of 0.99 takes hundreds of steps to forget its start, which spoils a short run's validation.
         return layers.BatchNormalization(momentum=0.9)(convolved)
@@ -57,8 +56,8 @@ def transformer(data: Description, width: int, depth: int, heads: int, dropout: 
     inputs, x = _sequence(data, width)
     x = x if data.vocabulary else layers.Dense(width)(x)
     ones = keras.ops.ones_like(inputs if data.vocabulary else x[:, :, 0], "int32")
-    positions = keras.ops.minimum(keras.ops.cumsum(ones, axis=1) - 1, MOST_POSITIONS - 1)
-    x = layers.Add()([x, layers.Embedding(min(x.shape[1] or MOST_POSITIONS, MOST_POSITIONS), width)(positions)])
+    positions = keras.ops.minimum(keras.ops.cumsum(ones, axis=1) - 1, MAX_POSITIONS - 1)
+    x = layers.Add()([x, layers.Embedding(min(x.shape[1] or MAX_POSITIONS, MAX_POSITIONS), width)(positions)])
     causal = data.task == "next_token"
     real = keras.ops.not_equal(inputs, 0) if data.padded else None
     for _ in range(depth):
@@ -77,7 +76,7 @@ def lstm(data: Description, units: int, embedding: int) -> keras.Model:
     return finish("lstm", inputs, layers.LSTM(units, return_sequences=data.task == "next_token")(x), data, True)
 
 
-def numbers(data: Description) -> tuple[Any, Any]:
+def numbers(data: Description) -> tuple[keras.KerasTensor, keras.KerasTensor]:
     """The model's input, and that standardised. Scaling is part of the model, so that it takes the data as stored."""
     if None in data.input_shape:
         raise BadInput("This model needs examples of one size. Use model=lstm or model=transformer.")
@@ -88,7 +87,7 @@ def numbers(data: Description) -> tuple[Any, Any]:
     return inputs, layers.Normalization(axis=axis, mean=data.mean, variance=data.variance)(inputs)
 
 
-def _image(data: Description) -> tuple[Any, Any]:
+def _image(data: Description) -> tuple[keras.KerasTensor, keras.KerasTensor]:
     inputs, x = numbers(data)
     shape = list(x.shape[1:])
     if len(shape) == 1:
@@ -99,7 +98,7 @@ def _image(data: Description) -> tuple[Any, Any]:
     return inputs, x if len(x.shape) == 4 else layers.Reshape((*shape, 1))(x)
 
 
-def _sequence(data: Description, width: int, mask_zero: bool = False) -> tuple[Any, Any]:
+def _sequence(data: Description, width: int, mask_zero: bool = False) -> tuple[keras.KerasTensor, keras.KerasTensor]:
     """Tokens are embedded, an image is a sequence of rows, and a vector a sequence of numbers."""
     if data.vocabulary:
         inputs = keras.Input(data.input_shape, dtype="int32")
@@ -108,11 +107,13 @@ def _sequence(data: Description, width: int, mask_zero: bool = False) -> tuple[A
     return inputs, x if len(x.shape) == 3 else layers.Reshape((x.shape[1], -1))(x)
 
 
-def _dropped(x: Any, rate: float) -> Any:
+def _dropped(x: keras.KerasTensor, rate: float) -> keras.KerasTensor:
     return layers.Dropout(rate)(x) if rate else x
 
 
-def finish(name: str, inputs: Any, features: Any, data: Description, sequential: bool = False) -> keras.Model:
+def finish(
+    name: str, inputs: keras.KerasTensor, features: keras.KerasTensor, data: Description, sequential: bool = False
+) -> keras.Model:
     """Classifiers give logits."""
     if data.task == "next_token" and not sequential:
         raise BadInput(f"The data has a label per position, and {name} gives one per example. Use model=transformer.")

@@ -1,7 +1,5 @@
 """Learning-rate schedules that span the run. They return Keras's own classes, which a saved model can name."""
 
-from typing import Any
-
 from keras.optimizers import schedules
 
 from trainer.errors import BadInput
@@ -13,7 +11,9 @@ def _known(updates: int | None) -> int:
     return updates
 
 
-def cosine(learning_rate: float, updates: int | None, warmup_fraction: float, final_fraction: float) -> Any:
+def cosine(
+    learning_rate: float, updates: int | None, warmup_fraction: float, final_fraction: float
+) -> schedules.LearningRateSchedule:
     warmup = int(_known(updates) * warmup_fraction)
     return schedules.CosineDecay(
         0.0 if warmup else learning_rate,
@@ -24,9 +24,9 @@ def cosine(learning_rate: float, updates: int | None, warmup_fraction: float, fi
     )
 
 
-def linear(learning_rate: float, updates: int | None, final_fraction: float) -> Any:
+def linear(learning_rate: float, updates: int | None, final_fraction: float) -> schedules.LearningRateSchedule:
     return schedules.PolynomialDecay(learning_rate, _known(updates), learning_rate * final_fraction)
 
 
-def exponential(learning_rate: float, updates: int | None, final_fraction: float) -> Any:
+def exponential(learning_rate: float, updates: int | None, final_fraction: float) -> schedules.LearningRateSchedule:
     return schedules.ExponentialDecay(learning_rate, _known(updates), final_fraction)

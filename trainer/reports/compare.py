@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from trainer.compilation.plan import mode_label
 from trainer.config.schema import flatten
+from trainer.config.targets import short_name
 from trainer.errors import BadInput
 from trainer.reports import text
 from trainer.storage.run_folder import RunFolder
@@ -76,10 +78,7 @@ def _figures(summary: dict[str, Any], timed: list[dict[str, Any]]) -> dict[str, 
 
 
 def _plan(effective: dict[str, Any]) -> str:
-    if not effective:
-        return ""
-    mode = "eager" if effective.get("run_eagerly") else "graph"
-    return f"XLA {effective.get('xla_reach') or ''}".strip() if effective.get("jit_compile") else mode
+    return mode_label(*map(effective.get, ("run_eagerly", "xla_reach", "jit_compile"))) if effective else ""
 
 
 def _columns(settings: list[dict[str, Any]]) -> dict[str, list[Any]]:
@@ -89,7 +88,7 @@ def _columns(settings: list[dict[str, Any]]) -> dict[str, list[Any]]:
     for key, column in values.items():
         group, _, name = key.partition(".")
         if name == "_target_":
-            short = {target: str(target).rpartition(".")[2] for target in map(str, filter(None, column))}
+            short = {target: short_name(target) for target in map(str, filter(None, column))}
             distinct = len(set(short.values())) == len(short)
             columns[group] = [short.get(str(target)) for target in column] if distinct else column
         elif not _comes_with(values.get(f"{group}._target_"), column):

@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from tensorboard.plugins.text.summary_v2 import text_pb
 
 
 class EventFile:
+    """One process's events for one run."""
+
     def __init__(self, folder: Path) -> None:
         # TensorBoard reads a run's files in the order of their names.
         name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}.{os.getpid()}"
@@ -49,3 +52,8 @@ class EventFile:
 
     def close(self) -> None:
         self._writer.close()
+
+    def close_quietly(self) -> None:
+        """Everything was flushed after its block, and a failure here would hide the one that ended the run."""
+        with suppress(tf.errors.OpError):
+            self.close()

@@ -9,11 +9,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from trainer import private
 from trainer.compilation import precision
 from trainer.config.schema import Config
-from trainer.devices import hardware
-from trainer.engine.loop import Loop
+from trainer.devices import Devices, hardware
+from trainer.engine.observers import Snapshot
+from trainer.internals import tf_private
 
 
 def versions() -> dict[str, str]:
@@ -29,58 +29,57 @@ def peak_host_mb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def peak_device_mb(loop: Loop) -> dict[str, float]:
+def peak_device_mb(devices: Devices) -> dict[str, float]:
     """TensorFlow reports memory for accelerators only."""
-    devices = loop.session.devices
     local = zip(devices.labels[devices.first_replica :], devices.names, strict=False)
     if devices.kind == "CPU":
         return {}
     return {label: tf.config.experimental.get_memory_info(name)["peak"] / 2**20 for label, name in local}
 
 
-def effective(loop: Loop) -> dict[str, Any]:
-    plan, session = loop.plan, loop.session
-    on_gpu = session.devices.kind == "GPU"
+def effective(run: Snapshot) -> dict[str, Any]:
+    plan = run.plan
+    on_gpu = run.devices.kind == "GPU"
     return {
         "run_eagerly": plan.run_eagerly,
         "jit_compile": plan.jit_compile,
         "xla_reach": plan.xla_reach,
         "steps_per_execution": plan.steps_per_execution,
-        "longest_block": loop.timing.longest_block,
-        "precision": plan.precision or precision.own_precision(loop.model),
-        "rewrites": list(plan.rewrites),
+        "longest_block": run.timing.longest_block,
+        "precision": str(plan.precision or precision.own_precision(run.model)),
+        "rewrites": list(run.rewrites),
         "grappler": dict(plan.grappler),
         "tf32": on_gpu and tf.config.experimental.tensor_float_32_execution_enabled(),
-        "cudnn_rnn": loop.program.compiler.uses_cudnn,
-        "loss_scaling": loop.program.step.update.scaled,
-        "deterministic": private.determinism_enabled(),
-        "device_type": session.devices.kind,
-        "strategy": type(session.devices.strategy).__name__ if session.devices.strategy else None,
-        "replicas": session.devices.replicas,
-        "batch_size": loop.feed.batch_rows,
-        "accumulation_steps": session.accumulation,
+        "cudnn_rnn": run.uses_cudnn,
+        "loss_scaling": run.scales_loss,
+        "deterministic": tf_private.determinism_enabled(),
+        "device_type": run.devices.kind,
+        "strategy": type(run.devices.strategy).__name__ if run.devices.strategy else None,
+        "replicas": run.devices.replicas,
+        "batch_size": run.batch_size,
+        "accumulation_steps": run.accumulation,
     }
 
 
-def summarise(config: Config, loop: Loop, status: str, **more: Any) -> dict[str, Any]:
-    timing, session = loop.timing, loop.session
+def summarise(config: Config, run: Snapshot, status: str, **more: Any) -> dict[str, Any]:
+    timing = run.timing
     steps = max(timing.steps, 1)
     return {
         "status": status,
-        "steps": loop.progress.step,
-        "epochs": loop.progress.epoch,
-        "skipped_updates": int(loop.replicas.read(session.state.skipped).numpy()),
-        "metrics": loop.progress.logs,
+        "steps": run.progress.step,
+        "epochs": run.progress.epoch,
+        "skipped_updates": run.gauges().skipped_updates,
+        "metrics": run.progress.logs,
         "step_ms": {"median": timing.percentile(50), "p95": timing.percentile(95)},
         "within_step_ms": {name: seconds / steps * 1e3 for name, seconds in timing.laps.items()},
         "examples_per_second": timing.examples_per_second,
-        "compile_seconds": timing.compile_seconds + loop.program.compile_seconds,
-        "traces": loop.program.traces,
-        "peak_memory_mb": {"host": peak_host_mb(), **peak_device_mb(loop)},
-        "devices": session.devices.labels,
-        "hardware": hardware.describe(session.devices.kind),
+        "compile_seconds": run.compile_seconds,
+        "traces": run.traces,
+        "peak_memory_mb": {"host": peak_host_mb(), **peak_device_mb(run.devices)},
+        "devices": run.devices.labels,
+        "hardware": hardware.describe(run.devices.kind),
         "versions": versions(),
         "requested": asdict(config.compile) | {"device": config.distribute.device},
-        "effective": effective(loop),
+        "effective": effective(run),
         **more,
     }

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 import psutil
@@ -10,9 +11,11 @@ from tensorboard.plugins.custom_scalar import summary as custom_scalar
 from tensorboard.plugins.hparams import api_pb2
 from tensorboard.plugins.hparams import summary_v2 as hparams
 
+from trainer.config import targets
 from trainer.config.schema import Config
-from trainer.engine.loop import Observer
+from trainer.engine.observers import Observer, Snapshot
 from trainer.engine.program import Block
+from trainer.engine.progress import Logs
 from trainer.reports import summary
 from trainer.reports.events import EventFile
 
@@ -58,7 +61,10 @@ def _layout() -> Any:
 
 
 class TensorBoardReport(Observer):
-    def __init__(self, events: EventFile, config: Config, run_name: str) -> None:
+    """Writes scalars after blocks and epochs, and the run's columns for the HParams tab."""
+
+    def __init__(self, snapshot: Callable[[], Snapshot], events: EventFile, config: Config, run_name: str) -> None:
+        self._snapshot = snapshot
         self._events, self._config, self._run_name = events, config, run_name
         self._written, self._written_step = -math.inf, -1
         self._steady: list[Block] = []
@@ -73,44 +79,46 @@ class TensorBoardReport(Observer):
 
     def _hparams(self) -> dict[str, Any]:
         """The same keys and types in every run, or TensorBoard hides rows and columns."""
-        loop, ran = self.loop, summary.effective(self.loop)
+        run = self._snapshot()
+        ran = summary.effective(run)
         return {
-            "model": str(self._config.model.get("_target_") or loop.model.name).rpartition(".")[2],
-            "mode": loop.plan.mode,
+            "model": targets.short_name(self._config.model.get("_target_") or run.model.name),
+            "mode": run.plan.mode,
             "precision": ran["precision"],
             "rewrites": " ".join(ran["rewrites"]) or "none",
             "devices": f"{ran['replicas']} x {ran['device_type']}",
             "batch_size": ran["batch_size"],
-            "optimizer": type(loop.session.state.optimizer).__name__,
-            "learning_rate": float(f"{float(getattr(loop.session.state.optimizer, 'learning_rate', 0.0)):.6g}"),
+            "optimizer": type(run.optimizer).__name__,
+            "learning_rate": float(f"{float(getattr(run.optimizer, 'learning_rate', 0.0)):.6g}"),
         }
 
     def after_block(self, block: Block) -> None:
-        feed = self.loop.feed
+        run = self._snapshot()
         # An epoch's short last batch is a call of its own, and would be a spike in the chart.
-        if block.is_steady and not (feed.has_short_batch and block.examples < feed.batch_rows):
+        if block.is_steady and not (run.has_short_batch and block.examples < run.batch_size):
             self._steady.append(block)
-        if not self._has_graph and self.loop.program.step.graph:
-            self._events.graph(self.loop.program.step.graph)
+        if not self._has_graph and run.graph:
+            self._events.graph(run.graph)
             self._has_graph = True
         if time.monotonic() - self._written > WRITE_SECONDS:
             self._write_progress()
 
     def _write_progress(self) -> None:
-        loop = self.loop
-        values = {f"train/{name}": value for name, value in loop.logs().items()}
-        values["train/learning_rate"] = float(loop.replicas.read(loop.session.state.learning_rate).numpy())
-        if loop.program.step.update.scaled:
-            values["train/loss_scale"] = float(loop.replicas.read(loop.session.state.loss_scale).numpy())
-        self._events.scalars(loop.progress.step, values | self._speed())
+        run = self._snapshot()
+        gauges = run.gauges()
+        values = {f"train/{name}": value for name, value in run.logs().items()}
+        values["train/learning_rate"] = gauges.learning_rate
+        if run.scales_loss:
+            values["train/loss_scale"] = gauges.loss_scale
+        self._events.scalars(run.progress.step, values | self._speed(run))
         self._events.flush()
-        self._written, self._written_step = time.monotonic(), loop.progress.step
+        self._written, self._written_step = time.monotonic(), run.progress.step
 
-    def _speed(self) -> dict[str, Any]:
+    def _speed(self, run: Snapshot) -> dict[str, Any]:
         blocks, self._steady = self._steady, []
         if not blocks:
             return {}
-        devices, flops = self.loop.session.devices, self.loop.session.state.built.flops_per_example
+        devices, flops = run.devices, run.flops_per_example
         steps, seconds = sum(block.steps for block in blocks), sum(block.seconds for block in blocks)
         rate = sum(block.examples for block in blocks) / seconds
         step_ms = seconds / steps * 1e3
@@ -126,16 +134,17 @@ class TensorBoardReport(Observer):
         for replica, label in enumerate(devices.labels):
             alone = step_ms - lap_ms.get("input", 0.0) if devices.replicas == 1 else None
             values[f"device/{label}/compute_ms"] = lap_ms.get(f"compute/{replica}", alone)
-        return values | {f"device/{name}/peak_memory_mb": mb for name, mb in summary.peak_device_mb(self.loop).items()}
+        return values | {f"device/{name}/peak_memory_mb": mb for name, mb in summary.peak_device_mb(devices).items()}
 
-    def on_epoch_end(self, logs: dict[str, Any]) -> None:
-        loop, timing = self.loop, self.loop.timing
+    def on_epoch_end(self, logs: Logs) -> None:
+        run = self._snapshot()
+        timing = run.timing
         values = {f"validation/{name[4:]}": value for name, value in logs.items() if name.startswith("val_")}
-        values["time/compile_seconds"] = timing.compile_seconds + loop.program.compile_seconds
+        values["time/compile_seconds"] = run.compile_seconds
         values |= {f"time/step_ms_p{percent}": timing.percentile(percent) for percent in (50, 95)}
-        self._events.scalars(loop.progress.step, values)
-        if self._written_step != loop.progress.step:
+        self._events.scalars(run.progress.step, values)
+        if self._written_step != run.progress.step:
             self._write_progress()
         if timing.step_ms:
-            self._events.histogram(loop.progress.step, "time/step_ms_histogram", timing.step_ms[-256:])
+            self._events.histogram(run.progress.step, "time/step_ms_histogram", timing.step_ms[-256:])
         self._events.flush()

@@ -2,9 +2,7 @@
 
 import json
 import os
-import secrets
 import shlex
-import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,7 +11,6 @@ import filelock
 import yaml
 
 from trainer.config.environment import without_secrets
-from trainer.config.loading import slug
 from trainer.config.schema import Config, flatten
 from trainer.errors import BadInput
 from trainer.storage import files
@@ -26,17 +23,9 @@ RESUMABLE = (
 )
 
 
-def new_path(config: Config) -> Path:
-    model, data = (str(group.get("_target_")).rpartition(".")[2] for group in (config.model, config.data))
-    compile = config.compile
-    mode = "auto" if compile.measure else "eager" if compile.run_eagerly else "xla" if compile.jit_compile else "graph"
-    source = config.data.get("name") or Path(str(config.data.get("path") or data)).stem
-    parts = [time.strftime("%Y%m%d-%H%M%S"), config.model.get("name") or model, source, mode]
-    parts += [config.distribute.strategy] if config.distribute.strategy != "single" else []
-    return Path("runs", slug("-".join(map(str, [*parts, secrets.token_hex(2)]))))
-
-
 class RunFolder:
+    """The paths in a run's folder, its summary and config as plain data, and its lock."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         self.config_file = self.path / "config.yaml"

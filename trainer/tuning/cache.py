@@ -15,25 +15,25 @@ import tensorflow as tf
 from trainer.config.schema import Config
 from trainer.devices import hardware
 from trainer.engine import identity
+from trainer.engine.prepared import Prepared
 from trainer.storage import files
-from trainer.tuning.candidates import Space
 
 REVISION = 3  # raise it when the candidates or the rewrites change
 
 
-def key(config: Config, space: Space) -> str:
-    session, devices = space.session, space.session.devices
+def key(config: Config, ready: Prepared) -> str:
+    session, devices = ready.session, ready.session.devices
     return identity.digest(
         [
             identity.of_model(session.model),
             identity.of_optimizers(session.state.optimizers),
-            identity.of_shapes(space.ready.feed),
+            identity.of_shapes(ready.feed),
             session.accumulation,
             [devices.labels, hardware.describe(devices.kind), hardware.cpu_features(), os.environ.get("XLA_FLAGS")],
             [REVISION, tf.__version__, keras.__version__],
             asdict(config.compile) | {"cache_dir": None},
             # A much longer run can afford a longer search, and a slower compiler.
-            round(math.log(max(space.steps, 1), 4)),
+            round(math.log(max(ready.situation.steps, 1), 4)),
         ]
     )
 

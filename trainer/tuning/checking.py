@@ -8,18 +8,19 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from trainer import private
 from trainer.compilation import precision
 from trainer.compilation.compiler import Compiler
-from trainer.compilation.plan import Plan
-from trainer.data.batches import first_rows, rows_of
+from trainer.compilation.plan import Plan, Reach
+from trainer.compilation.rewrites import Target
+from trainer.data.batches import Batch, first_rows, rows_of
 from trainer.devices import Devices, cudnn
 from trainer.engine.own_step import losses_in
+from trainer.engine.prepared import Prepared
 from trainer.engine.replicas import OneReplica
 from trainer.engine.step import Step
 from trainer.engine.variables import preserved
-from trainer.patching import patched
-from trainer.tuning.candidates import Space
+from trainer.internals import keras_private
+from trainer.internals.patching import patched
 
 # Of the relative error. Rounding flips some ReLUs and maxima, so gradients differ by far more than one rounding does.
 TOLERANCES = {"float32": 0.02, "tf32": 0.1, "16 bits": 0.5}
@@ -28,7 +29,7 @@ NEGLIGIBLE = 0.02
 ROUNDING = 4 * float(np.finfo(np.float32).eps)
 REFERENCE = Plan(run_eagerly=True)
 # An eager step keeps far more than a compiled one, so a whole batch may not fit where the plan does.
-MOST_ROWS_ON_AN_ACCELERATOR = 8
+MAX_ROWS_ON_AN_ACCELERATOR = 8
 LOSS_SCALE = 256.0  # low enough not to overflow on the first try
 
 
@@ -57,24 +58,25 @@ def no_randomness(model: keras.Model) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(patched(tf.random, **draws, **{f"stateless_{k}": seedless(v) for k, v in draws.items()}))
         stack.enter_context(patched(tf.nn.experimental, stateless_dropout=lambda x, **_: x))
-        for layer in private.layers_of(model):
+        for layer in keras_private.layers_of(model):
             if isinstance(layer, keras.layers.Dropout):
                 stack.enter_context(patched(layer, rate=0.0))
         yield
 
 
 class Checker:
-    def __init__(self, space: Space) -> None:
-        self._space, self._session = space, space.session
-        feed = space.ready.feed
+    """Measures how far a plan's loss and gradients are from the reference's, on the first batch."""
+
+    def __init__(self, ready: Prepared) -> None:
+        self._session, self._feed, self._situation = ready.session, ready.feed, ready.situation
         self._can_shrink = self._session.state.built.takes_any_rows
         # One replica's rows, so that the rewrites take the forms that they train in.
-        rows = -(-feed.batch_rows // self._session.devices.replicas)
-        few = self._can_shrink and space.device != "CPU"
-        self._batch = first_rows(feed.sample, min(rows, MOST_ROWS_ON_AN_ACCELERATOR) if few else rows)
+        rows = -(-self._feed.batch_rows // self._session.devices.replicas)
+        few = self._can_shrink and self._situation.device != "CPU"
+        self._batch = first_rows(self._feed.sample, min(rows, MAX_ROWS_ON_AN_ACCELERATOR) if few else rows)
 
     def allows(self, plan: Plan, deviation: float) -> bool:
-        allowed = tolerance(plan.precision or precision.own_precision(self._session.model), self._space.device)
+        allowed = tolerance(plan.precision or precision.own_precision(self._session.model), self._situation.device)
         return deviation <= allowed or (deviation <= TOLERANCES["16 bits"] and deviation <= 3 * self._sensitivity())
 
     def deviation(self, plan: Plan) -> float:
@@ -108,20 +110,20 @@ class Checker:
             np.linalg.norm(own - gradient) / (np.linalg.norm(gradient) + floor)
             for own, gradient in zip(own_gradients, gradients, strict=True)
         ]
-        return self._session.devices.most(float(np.nan_to_num(np.max(errors), nan=1e9, posinf=1e9)))
+        return self._session.devices.all_reduce_max(float(np.nan_to_num(np.max(errors), nan=1e9, posinf=1e9)))
 
     def _results(self, plan: Plan) -> list[np.ndarray]:
         state = self._session.state
         first = Devices(self._session.devices.names[:1])
-        compiler = Compiler(state.model, plan, self._space.setting(plan), first)
-        step = Step(compiler, OneReplica(first, state), True, 1, self._space.ready.feed)
+        compiler = Compiler(state.model, plan, Target.of(plan, first.kind, self._situation.steady_shapes), first)
+        step = Step(compiler, OneReplica(first, state), True, 1, self._feed)
 
-        def ours(batch: Any) -> list[tf.Tensor]:
+        def ours(batch: Batch) -> list[tf.Tensor]:
             part = step.forward_and_backward(batch)
             gradients = [tf.convert_to_tensor(one) for one in part.gradients[0].total if one is not None]
             return [tf.reduce_mean(part.losses[0].total), *(one / step.update.scale() for one in gradients)]
 
-        def its_own(batch: Any) -> list[tf.Tensor]:
+        def its_own(batch: Batch) -> list[tf.Tensor]:
             applied: list[Any] = []
             with ExitStack() as stack:
                 for optimizer in state.optimizers:
@@ -131,5 +133,5 @@ class Checker:
 
         with self._session.replicas.on(0), state.preserved(updates=state.own_step), no_randomness(state.model):
             state.loss_scale.assign(LOSS_SCALE)
-            results = compiler.entry(its_own if state.own_step else ours, "step", "block")(self._batch)
+            results = compiler.entry(its_own if state.own_step else ours, Reach.STEP, Reach.BLOCK)(self._batch)
         return [np.asarray(result, np.float32) for result in results]

@@ -8,12 +8,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from trainer import private
-from trainer.compilation.plan import Plan
+from trainer.compilation.plan import Plan, Precision
+from trainer.data.batches import Nest, leaves_of
+from trainer.internals import tf_private
 
 
 @dataclass(frozen=True)
-class Setting:
+class Target:
+    """What a rewritten layer will run on, and so which form it should take."""
+
     device: str  # CPU, GPU or TPU
     in_xla: bool = False  # the whole model is being compiled by XLA
     regions: bool = False  # it is not, but parts of it may be
@@ -24,14 +27,14 @@ class Setting:
         return self.in_xla and self.device == "CPU"
 
     @staticmethod
-    def of(plan: Plan, device: str, batch_spec: Any = None) -> "Setting":
+    def of(plan: Plan, device: str, steady_shapes: bool = True) -> "Target":
         # XLA would compile each region anew for every length of a sequence.
-        regions = plan.xla_reach == "update" and has_steady_shapes(batch_spec)
-        return Setting(device, plan.model_in_xla, regions, plan.precision == "bfloat16_products")
+        regions = plan.has_regions and steady_shapes
+        return Target(device, plan.model_in_xla, regions, plan.precision is Precision.BFLOAT16_PRODUCTS)
 
 
-def has_steady_shapes(batch_spec: Any) -> bool:
-    return all(spec.shape[1:].is_fully_defined() for spec in tf.nest.flatten(batch_spec) if spec is not None)
+def has_steady_shapes(batch_spec: Nest) -> bool:
+    return all(spec.shape[1:].is_fully_defined() for spec in leaves_of(batch_spec))
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,9 @@ class Rewrite:
 
     name: str
     kinds: tuple[type, ...]  # exactly these: a subclass may have changed anything
-    declines: Callable[[Any, Setting], str | None]  # why it leaves a layer alone
-    # Called with the layer, the setting, the layer's own method to fall back on, and that method's arguments.
+    declines: Callable[[keras.Layer, Target], str | None]  # why it leaves a layer alone
+    # Called with the layer, the target, the original method and its arguments. For arguments that it does not
+    # implement, it returns `NotImplemented`, and the original runs.
     replacement: Callable[..., Any]
     method: str = "call"
 
@@ -53,9 +57,9 @@ def is_plain(layer: keras.Layer) -> bool:
     )
 
 
-def region(function: Callable, setting: Setting) -> Callable:
+def region(function: Callable, target: Target) -> Callable:
     """`function` of tensors as an XLA program of its own, where the plan has such regions."""
-    if not setting.regions:
+    if not target.regions:
         return function
     return lambda *tensors: _compiled(function, tuple(tf.TensorSpec(x.shape, x.dtype) for x in tensors))(*tensors)
 
@@ -67,24 +71,24 @@ def _compiled(function: Callable, specs: tuple[tf.TensorSpec, ...]) -> Any:
 
 
 def with_gradient(forward: Callable, backward: Callable, plain: Callable, *inputs: tf.Tensor) -> Any:
-    """`forward(*inputs)` gives outputs and values to keep, and `backward(*inputs, *kept, *slopes)` the gradients.
+    """`forward(*inputs)` gives outputs and values to keep, and `backward(*inputs, *kept, *grads)` the gradients.
 
     What `forward` keeps is constant to a tape, so a gradient of the gradient is taken through `plain` instead.
     """
 
-    @private.custom_gradient
+    @tf_private.custom_gradient
     def differentiable(*inputs: tf.Tensor) -> tuple[Any, Callable]:
         # A tape that watched the inputs would make a region store every step of its own gradient.
         outputs, kept = forward(*map(tf.stop_gradient, inputs))
 
-        def gradient(*slopes: tf.Tensor) -> Any:
-            slopes = tuple(map(tf.convert_to_tensor, slopes))
-            if not private.tape_is_recording():
-                return backward(*inputs, *kept, *slopes)
+        def gradient(*grads: tf.Tensor) -> Any:
+            grads = tuple(map(tf.convert_to_tensor, grads))
+            if not tf_private.tape_is_recording():
+                return backward(*inputs, *kept, *grads)
             with tf.GradientTape() as tape:
                 tape.watch(inputs)
                 again = plain(*inputs)
-            return tape.gradient(tf.nest.flatten(again), list(inputs), list(slopes), tf.UnconnectedGradients.ZERO)
+            return tape.gradient(tf.nest.flatten(again), list(inputs), list(grads), tf.UnconnectedGradients.ZERO)
 
         return outputs, gradient
 
@@ -102,7 +106,7 @@ def _recomputing(function: Callable, count: int) -> Callable:
     return backward
 
 
-def recomputed(function: Callable, setting: Setting, *inputs: tf.Tensor) -> tf.Tensor:
+def recomputed(function: Callable, target: Target, *inputs: tf.Tensor) -> tf.Tensor:
     """A region whose backward pass computes the forward one again, which is cheaper than storing its steps."""
-    backward = region(_recomputing(function, len(inputs)), setting)
-    return with_gradient(lambda *given: (region(function, setting)(*given), ()), backward, function, *inputs)
+    backward = region(_recomputing(function, len(inputs)), target)
+    return with_gradient(lambda *given: (region(function, target)(*given), ()), backward, function, *inputs)

@@ -1,19 +1,19 @@
 """BatchNormalization as TensorFlow's fused op, where Keras spells it out in a dozen passes over the input."""
 
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import tensorflow as tf
 
-from trainer.compilation.rewrites.base import Rewrite, Setting
+from trainer.compilation.rewrites.base import Rewrite, Target
+from trainer.data.batches import Nest
 
 SMALLEST_EPSILON = 1.001e-5  # that cuDNN takes
 
 
-def declines(layer: Any, setting: Setting) -> str | None:
+def declines(layer: keras.Layer, target: Target) -> str | None:
     rank = layer.input_spec.ndim
-    if setting.in_xla:
+    if target.in_xla:
         return "XLA fuses it by itself"
     if layer.synchronized or layer.renorm:
         return "it is synchronized or uses renorm"
@@ -22,9 +22,16 @@ def declines(layer: Any, setting: Setting) -> str | None:
     return "its epsilon is too small for the fused op" if layer.epsilon < SMALLEST_EPSILON else None
 
 
-def call(layer: Any, _: Setting, own: Callable, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+def call(
+    layer: keras.Layer,
+    _: Target,
+    original: Callable,
+    inputs: tf.Tensor,
+    training: bool | None = None,
+    mask: tf.Tensor | None = None,
+) -> Nest:
     if mask is not None or not isinstance(inputs, tf.Tensor):
-        return own(inputs, training=training, mask=mask)
+        return NotImplemented
     channels, learning = inputs.shape[-1], bool(training and layer.trainable)
     image = inputs if inputs.shape.rank == 4 else tf.reshape(inputs, [tf.shape(inputs)[0], 1, -1, channels])
     outputs, mean, variance, *_rest = tf.raw_ops.FusedBatchNormV3(

@@ -1,13 +1,13 @@
 """Dense and EinsumDense as one plain matrix product, whatever the input's rank, with a costly activation fused."""
 
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import tensorflow as tf
 
-from trainer.compilation.rewrites.base import Rewrite, Setting, recomputed
+from trainer.compilation.rewrites.base import Rewrite, Target, recomputed
 from trainer.compilation.rewrites.products import project
+from trainer.data.batches import Nest
 
 # Keras spells these out in several ops.
 COSTLY = (keras.activations.gelu, keras.activations.silu, keras.activations.mish)
@@ -19,7 +19,7 @@ def _gelu(x: tf.Tensor) -> tf.Tensor:
     return tf.cast(wide * (0.5 + 0.5 * tf.math.erf(wide * 0.5**0.5)), x.dtype)
 
 
-def _contracted_axes(layer: Any) -> int:
+def _contracted_axes(layer: keras.Layer) -> int:
     """How many of the input's last axes meet the kernel's first, or 0 if the equation does anything else."""
     if isinstance(layer, keras.layers.Dense):
         return 1
@@ -30,21 +30,23 @@ def _contracted_axes(layer: Any) -> int:
     return axes if axes and x[-axes:] == kernel[:axes] and output == x[:-axes] + kernel[axes:] and whole_bias else 0
 
 
-def declines(layer: Any, setting: Setting) -> str | None:
+def declines(layer: keras.Layer, target: Target) -> str | None:
     if not _contracted_axes(layer):
         return "its equation is no plain product"
-    gains_as_matrix = setting.in_cpu_xla or (setting.regions and layer.activation in COSTLY)
+    gains_as_matrix = target.in_cpu_xla or (target.regions and layer.activation in COSTLY)
     rank = len((layer.get_build_config() or {}).get("input_shape", ()))
     return "its input is a matrix already" if rank == 2 and not gains_as_matrix else None
 
 
-def call(layer: Any, setting: Setting, own: Callable, inputs: Any, training: Any = None) -> Any:
+def call(
+    layer: keras.Layer, target: Target, original: Callable, inputs: tf.Tensor, training: bool | None = None
+) -> Nest:
     if not isinstance(inputs, tf.Tensor) or inputs.dtype != layer.compute_dtype:
-        return own(inputs, training=training)
-    outputs = project(inputs, layer.kernel, layer.bias, setting, _contracted_axes(layer))
+        return NotImplemented
+    outputs = project(inputs, layer.kernel, layer.bias, target, _contracted_axes(layer))
     activation = _gelu if layer.activation is keras.activations.gelu else layer.activation
-    if layer.activation in COSTLY and setting.regions:
-        return recomputed(activation, setting, outputs)
+    if layer.activation in COSTLY and target.regions:
+        return recomputed(activation, target, outputs)
     return activation(outputs)
 
 

@@ -2,15 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import tensorflow as tf
 
-from trainer.compilation.rewrites.base import Rewrite, Setting, region, with_gradient
+from trainer.compilation.rewrites.base import Rewrite, Target, region, with_gradient
+from trainer.data.batches import Nest
 
 
-def declines(layer: Any, _: Setting) -> str | None:
+def declines(layer: keras.Layer, _: Target) -> str | None:
     if layer.rms_scaling or layer.gamma is None or layer.beta is None:
         return "it has rms_scaling, or no scale or offset"
     last = len(layer.get_build_config()["input_shape"]) - 1
@@ -28,20 +28,22 @@ def _forward(epsilon: float) -> Callable:
     return layer_norm
 
 
-def layer_norm_gradient(x: Any, gamma: Any, beta: Any, mean: Any, inverse: Any, slope: Any) -> tuple:
-    normal, slope = (tf.cast(x, tf.float32) - mean) * inverse, tf.cast(slope, tf.float32)
-    scaled, leading = slope * gamma, list(range(x.shape.rank - 1))
+def layer_norm_gradient(
+    x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor, mean: tf.Tensor, inverse: tf.Tensor, grad: tf.Tensor
+) -> tuple:
+    normal, grad = (tf.cast(x, tf.float32) - mean) * inverse, tf.cast(grad, tf.float32)
+    scaled, leading = grad * gamma, list(range(x.shape.rank - 1))
     along = tf.reduce_mean(scaled * normal, -1, keepdims=True)
     of_x = (scaled - tf.reduce_mean(scaled, -1, keepdims=True) - normal * along) * inverse
-    return tf.cast(of_x, x.dtype), tf.reduce_sum(slope * normal, leading), tf.reduce_sum(slope, leading)
+    return tf.cast(of_x, x.dtype), tf.reduce_sum(grad * normal, leading), tf.reduce_sum(grad, leading)
 
 
-def call(layer: Any, setting: Setting, own: Callable, inputs: Any) -> Any:
+def call(layer: keras.Layer, target: Target, original: Callable, inputs: tf.Tensor) -> Nest:
     if not isinstance(inputs, tf.Tensor):
-        return own(inputs)
+        return NotImplemented
     forward = _forward(layer.epsilon)
     weights = (tf.cast(weight, tf.float32) for weight in (layer.gamma, layer.beta))
-    passes = (region(forward, setting), region(layer_norm_gradient, setting), lambda *given: forward(*given)[0])
+    passes = (region(forward, target), region(layer_norm_gradient, target), lambda *given: forward(*given)[0])
     return tf.cast(with_gradient(*passes, inputs, *weights), layer.compute_dtype)
 
 

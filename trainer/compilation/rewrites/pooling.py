@@ -4,37 +4,37 @@ The forward pass stays as it is, since TensorFlow fuses those two into the convo
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import tensorflow as tf
 
-from trainer import private
-from trainer.compilation.rewrites.base import Rewrite, Setting
+from trainer.compilation.rewrites.base import Rewrite, Target
+from trainer.data.batches import Nest
+from trainer.internals import tf_private
 
 KINDS = (keras.layers.MaxPool1D, keras.layers.MaxPool2D, keras.layers.MaxPool3D)
 
 
-def declines(layer: Any, _: Setting) -> str | None:
+def declines(layer: keras.Layer, _: Target) -> str | None:
     return None if layer.data_format == "channels_last" else "its channels come first"
 
 
-def _made_by(tensor: Any, *kinds: str) -> bool:
+def _made_by(tensor: tf.Tensor, *kinds: str) -> bool:
     # Inside a loop or a branch, an op of the enclosing graph is out of the tape's reach.
     inside = tf.is_symbolic_tensor(tensor) and tensor.graph is tf.compat.v1.get_default_graph()
     return inside and tensor.op.type in kinds
 
 
-@private.custom_gradient
+@tf_private.custom_gradient
 def _straight_through(product: tf.Tensor, activated: tf.Tensor) -> tuple:
-    return activated, lambda slope: (slope, None)
+    return activated, lambda grad: (grad, None)
 
 
-@private.custom_gradient
+@tf_private.custom_gradient
 def _as_if_activated(pooled: tf.Tensor, bias: tf.Tensor) -> tuple:
-    def gradient(slope: tf.Tensor) -> tuple:
-        slope = tf.raw_ops.ReluGrad(gradients=slope, features=pooled)
-        return slope, tf.reshape(tf.raw_ops.BiasAddGrad(out_backprop=slope), bias.shape)
+    def gradient(grad: tf.Tensor) -> tuple:
+        grad = tf.raw_ops.ReluGrad(gradients=grad, features=pooled)
+        return grad, tf.reshape(tf.raw_ops.BiasAddGrad(out_backprop=grad), bias.shape)
 
     return pooled, gradient
 
@@ -49,11 +49,11 @@ def _product_and_bias(before: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return before, tf.zeros(channels, before.dtype)
 
 
-def call(layer: Any, _: Setting, own: Callable, inputs: Any) -> Any:
+def call(layer: keras.Layer, _: Target, original: Callable, inputs: tf.Tensor) -> Nest:
     if not (_made_by(inputs, "Relu") and inputs.dtype.is_floating and inputs.shape[-1]):
-        return own(inputs)
+        return NotImplemented
     product, bias = _product_and_bias(inputs.op.inputs[0])
-    return _as_if_activated(own(_straight_through(product, tf.stop_gradient(inputs))), bias)
+    return _as_if_activated(original(_straight_through(product, tf.stop_gradient(inputs))), bias)
 
 
 REWRITE = Rewrite("pool_first", KINDS, declines, call)

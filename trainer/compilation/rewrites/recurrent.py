@@ -10,20 +10,21 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from trainer.compilation.rewrites.base import Rewrite, Setting
+from trainer.compilation.rewrites.base import Rewrite, Target
 from trainer.compilation.rewrites.cells import CELLS
 from trainer.compilation.rewrites.products import project
 from trainer.compilation.rewrites.time_loop import TimeLoop
+from trainer.data.batches import Nest
 from trainer.devices import hardware
 
 # A step's work is too small to share among cores, so each core runs the loop on rows of its own.
 LEAST_ROWS_PER_LANE = 8
-MOST_LANES = 4
+MAX_LANES = 4
 
 
-def declines(layer: Any, setting: Setting) -> str | None:
+def declines(layer: keras.Layer, target: Target) -> str | None:
     cell = layer.cell
-    if setting.device == "GPU" and not setting.in_xla:
+    if target.device == "GPU" and not target.in_xla:
         return "cuDNN runs it"
     gate = getattr(cell, "recurrent_activation", keras.activations.sigmoid)
     if cell.activation is not keras.activations.tanh or gate is not keras.activations.sigmoid:
@@ -34,37 +35,45 @@ def declines(layer: Any, setting: Setting) -> str | None:
 
 
 def inner_loop(
-    layer: Any, setting: Setting, own: Callable, sequences: Any, initial_state: Any, mask: Any, training: Any = False
-) -> Any:
+    layer: keras.Layer,
+    target: Target,
+    original: Callable,
+    sequences: tf.Tensor,
+    initial_state: Nest,
+    mask: tf.Tensor | None,
+    training: bool | None = False,
+) -> Nest:
     if not isinstance(sequences, tf.Tensor):
-        return own(sequences, initial_state, mask, training)
+        return NotImplemented
     if training and layer.cell.dropout:
         sequences *= layer.cell.get_dropout_mask(sequences[:, 0, :])[:, None, :]
-    mask = mask[0] if keras.tree.is_nested(mask) else mask
+    mask = keras.tree.flatten(mask)[0]
     states = [tf.cast(state, tf.float32) for state in keras.tree.flatten(initial_state)]
-    loop = TimeLoop(CELLS[type(layer)], setting, len(states), mask is not None, layer.return_sequences)
+    loop = TimeLoop(CELLS[type(layer)], target, len(states), mask is not None, layer.return_sequences)
     mask = tf.ones(keras.ops.shape(sequences)[:2], tf.bool) if mask is None else tf.cast(mask, tf.bool)
-    parts = [tf.split(x, _lanes(sequences.shape[0], setting)) for x in (sequences, mask, *states)]
+    parts = [tf.split(x, _lanes(sequences.shape[0], target)) for x in (sequences, mask, *states)]
     results = [_run(layer, loop, *lane) for lane in zip(*parts, strict=True)]
     outputs, *states = (tf.concat(list(lanes), 0) for lanes in zip(*results, strict=True))
     return outputs[:, -1], outputs, states
 
 
-def _lanes(rows: int | None, setting: Setting) -> Any:
-    if rows is None or setting.device != "CPU":
+def _lanes(rows: int | None, target: Target) -> Any:
+    if rows is None or target.device != "CPU":
         return 1
-    lanes = max(min(MOST_LANES, hardware.cores(), rows // LEAST_ROWS_PER_LANE), 1)
+    lanes = max(min(MAX_LANES, hardware.cores(), rows // LEAST_ROWS_PER_LANE), 1)
     return [(rows + lane) // lanes for lane in range(lanes)]
 
 
-def _run(layer: Any, loop: TimeLoop, sequences: tf.Tensor, mask: tf.Tensor, *states: tf.Tensor) -> list[tf.Tensor]:
+def _run(
+    layer: keras.Layer, loop: TimeLoop, sequences: tf.Tensor, mask: tf.Tensor, *states: tf.Tensor
+) -> list[tf.Tensor]:
     cell = layer.cell
     x, mask = tf.transpose(sequences, [1, 0, 2]), tf.transpose(mask)[:, :, None]
     x, mask = (x[::-1], mask[::-1]) if layer.go_backwards else (x, mask)
     bias, recurrent_bias = cell.bias, tf.zeros(cell.kernel.shape[1])
     if bias is not None and bias.shape.rank == 2:
         bias, recurrent_bias = bias[0], tf.cast(bias[1], tf.float32)
-    projected = project(x, cell.kernel, bias, loop.setting)
+    projected = project(x, cell.kernel, bias, loop.target)
     results = loop(projected, tf.cast(cell.recurrent_kernel, x.dtype), recurrent_bias, mask, list(states))
     outputs = results[-1] if loop.sequences else results[0][None]
     if loop.masked:

@@ -1,15 +1,15 @@
 """A cell run over time, and back again for its gradient. Tensors have time first, and states are float32."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import keras
 import tensorflow as tf
 
-from trainer import private
-from trainer.compilation.rewrites.base import Setting, region, with_gradient
+from trainer.compilation.rewrites.base import Target, region, with_gradient
 from trainer.compilation.rewrites.cells import Cell
 from trainer.compilation.rewrites.products import multiply, multiply_transposed, rounded
+from trainer.internals import tf_private
 
 
 @dataclass(frozen=True)
@@ -17,11 +17,11 @@ class TimeLoop:
     """Equal loops share their compiled regions, which is why this is a frozen value."""
 
     cell: Cell
-    setting: Setting
+    target: Target
     states: int
     masked: bool
     sequences: bool  # whether every step's output is wanted
-    narrow: bool = False  # whether the projections and their slopes cross the loop in bfloat16
+    narrow: bool = False  # whether the projections and their grads cross the loop in bfloat16
 
     def packed(self, x: tf.Tensor) -> tf.Tensor:
         """XLA on a CPU widens a whole array of bfloat16 to slice or stack it, and leaves integers as they are."""
@@ -30,30 +30,32 @@ class TimeLoop:
     def unpacked(self, x: tf.Tensor) -> tf.Tensor:
         return tf.bitcast(x, tf.bfloat16) if self.narrow else x
 
-    def __call__(self, projected: Any, kernel: Any, bias: Any, mask: Any, states: list) -> list[tf.Tensor]:
+    def __call__(
+        self, projected: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None, mask: tf.Tensor | None, states: list
+    ) -> list[tf.Tensor]:
         """The last states, followed by every step's output if that is wanted."""
-        setting, count = self.setting, self.states
-        narrow = setting.regions and setting.device == "CPU" and projected.dtype == tf.bfloat16
-        loop = replace(self, setting=replace(setting, bfloat16_products=True), narrow=True) if narrow else self
+        target, count = self.target, self.states
+        narrow = target.regions and target.device == "CPU" and projected.dtype == tf.bfloat16
+        loop = replace(self, target=replace(target, bfloat16_products=True), narrow=True) if narrow else self
 
         def forward(projected: tf.Tensor, *rest: tf.Tensor) -> tuple:
-            return region(_Forward(loop), setting)(mask, loop.packed(projected), *rest)
+            return region(_Forward(loop), target)(mask, loop.packed(projected), *rest)
 
-        def backward(projected: Any, kernel: Any, _bias: Any, *rest: tf.Tensor) -> tuple:
-            stacked, of_states = region(_Backward(loop), setting)(mask, kernel, *rest[count:])
+        def backward(projected: tf.Tensor, kernel: tf.Tensor, _bias: tf.Tensor, *rest: tf.Tensor) -> tuple:
+            stacked, of_states = region(_Backward(loop), target)(mask, kernel, *rest[count:])
             of_projected, of_recurrent = loop.unpacked(stacked[0]), loop.unpacked(stacked[-1])
-            outputs, slopes = (tf.reshape(x, [-1, x.shape[-1]]) for x in (rest[count], of_recurrent))
-            of_kernel = multiply_transposed(tf.cast(outputs, kernel.dtype), tf.cast(slopes, kernel.dtype), setting)
-            of_bias = tf.reduce_sum(tf.cast(slopes, tf.float32), 0)
+            outputs, grads = (tf.reshape(x, [-1, x.shape[-1]]) for x in (rest[count], of_recurrent))
+            of_kernel = multiply_transposed(tf.cast(outputs, kernel.dtype), tf.cast(grads, kernel.dtype), target)
+            of_bias = tf.reduce_sum(tf.cast(grads, tf.float32), 0)
             return tf.cast(of_projected, projected.dtype), of_kernel, of_bias, *of_states
 
         def plain(*inputs: tf.Tensor) -> list[tf.Tensor]:
-            return _Forward(replace(self, setting=Setting(setting.device)))(mask, *inputs)[0]
+            return _Forward(replace(self, target=Target(target.device)))(mask, *inputs)[0]
 
         return with_gradient(forward, backward, plain, projected, kernel, bias, *states)
 
 
-def _scan(step: Any, carried: list, steps: Any, backwards: bool) -> tuple[list, list]:
+def _scan(step: Callable, carried: list, steps: tf.Tensor, backwards: bool) -> tuple[list, list]:
     """`step(time, carried)` gives the next `carried`, and tensors to stack over time."""
     shapes = step(0, carried)[1]  # pruned from the graph: only their shapes are used
     stacks = [tf.TensorArray(one.dtype, steps, element_shape=one.shape) for one in shapes]
@@ -73,12 +75,19 @@ def _scan(step: Any, carried: list, steps: Any, backwards: bool) -> tuple[list, 
 class _Forward:
     loop: TimeLoop
 
-    def __call__(self, mask: Any, projected: Any, kernel: Any, bias: Any, *initial: tf.Tensor) -> tuple:
+    def __call__(
+        self,
+        mask: tf.Tensor | None,
+        projected: tf.Tensor,
+        kernel: tf.Tensor,
+        bias: tf.Tensor | None,
+        *initial: tf.Tensor,
+    ) -> tuple:
         loop = self.loop
-        kernel = rounded(tf.cast(kernel, tf.float32), loop.setting)
+        kernel = rounded(tf.cast(kernel, tf.float32), loop.target)
 
-        def step(time: Any, states: list) -> tuple:
-            recurrent = multiply(states[0], kernel, loop.setting) + bias
+        def step(time: tf.Tensor, states: list) -> tuple:
+            recurrent = multiply(states[0], kernel, loop.target) + bias
             now = tf.cast(loop.unpacked(tf.gather(projected, time)), tf.float32)
             new, kept = loop.cell.forward(now, recurrent, states)
             if loop.masked:
@@ -93,25 +102,25 @@ class _Forward:
 class _Backward:
     loop: TimeLoop
 
-    def __call__(self, mask: Any, kernel: Any, *rest: tf.Tensor) -> tuple:
+    def __call__(self, mask: tf.Tensor | None, kernel: tf.Tensor, *rest: tf.Tensor) -> tuple:
         loop, count = self.loop, self.loop.states
-        kept, slopes = rest[: -count - loop.sequences], rest[-count - loop.sequences :]
+        kept, grads = rest[: -count - loop.sequences], rest[-count - loop.sequences :]
         # Without barriers XLA on a CPU repeats the transpose at every step, and fuses the slices into loops that it
         # then cannot vectorise.
-        compiled = loop.setting.in_xla or loop.setting.regions
-        apart = private.xla_barrier if compiled and loop.setting.device == "CPU" else tf.identity
-        kernel = apart(tf.transpose(rounded(tf.cast(kernel, tf.float32), loop.setting)))
+        compiled = loop.target.in_xla or loop.target.regions
+        apart = tf_private.xla_barrier if compiled and loop.target.device == "CPU" else tf.identity
+        kernel = apart(tf.transpose(rounded(tf.cast(kernel, tf.float32), loop.target)))
 
-        def step(time: Any, later: list) -> tuple:
+        def step(time: tf.Tensor, later: list) -> tuple:
             now = [apart(tf.gather(one, time)) for one in kept]
-            later = [later[0] + tf.gather(slopes[-1], time), *later[1:]] if loop.sequences else later
+            later = [later[0] + tf.gather(grads[-1], time), *later[1:]] if loop.sequences else later
             counted = [tf.where(tf.gather(mask, time), one, 0.0) for one in later] if loop.masked else later
             of_projected, of_recurrent, earlier = loop.cell.backward(now[count:], now[:count], counted)
-            through = multiply(of_projected if of_recurrent is None else of_recurrent, kernel, loop.setting)
+            through = multiply(of_projected if of_recurrent is None else of_recurrent, kernel, loop.target)
             earlier[0] = through if earlier[0] is None else earlier[0] + through
             if loop.masked:
                 earlier = [tf.where(tf.gather(mask, time), *pair) for pair in zip(earlier, later, strict=True)]
             return earlier, [loop.packed(one) for one in (of_projected, of_recurrent) if one is not None]
 
-        of_states, stacked = _scan(step, list(slopes[:count]), keras.ops.shape(kept[0])[0], backwards=True)
+        of_states, stacked = _scan(step, list(grads[:count]), keras.ops.shape(kept[0])[0], backwards=True)
         return stacked, of_states

@@ -84,7 +84,7 @@ def _all_reduce(names: list[str], way: str) -> str:
 
 
 def _profiler(names: list[str]) -> str:
-    from trainer.reports import profiles
+    from trainer.diagnostics import profiles
 
     plugins = importlib.metadata.entry_points(group="tensorboard_plugins")
     if not (found := [plugin for plugin in plugins if "profile" in plugin.name]):

@@ -5,12 +5,16 @@ import time
 from dataclasses import asdict
 from typing import Any
 
+import keras
 import numpy as np
 
 from trainer.config import schema
+from trainer.devices import Devices
 from trainer.engine import identity
 from trainer.engine.callbacks import Callbacks
-from trainer.engine.loop import Loop, Observer, Progress
+from trainer.engine.loop import Loop
+from trainer.engine.observers import Observer
+from trainer.engine.progress import Progress
 from trainer.engine.session import Session
 from trainer.engine.state import State
 from trainer.engine.timing import Timing
@@ -23,13 +27,20 @@ from trainer.storage.run_folder import RunFolder
 TIMING_SAMPLES = 256
 
 
-def _named(state: State) -> dict[str, Any]:
+def _named(state: State) -> dict[str, keras.Variable]:
     return {f"{group}/{index}": one for group, members in state.groups().items() for index, one in enumerate(members)}
 
 
 def _learning_rates(state: State) -> list[Any]:
     rates = [optimizer.get_config().get("learning_rate") for optimizer in state.optimizers]
     return [rate["class_name"] if isinstance(rate, dict) else rate for rate in rates]
+
+
+def newest_checkpoint(folder: RunFolder | None, devices: Devices) -> Checkpoint | None:
+    checkpoint = checkpoints.load_newest(folder.checkpoints) if folder else None
+    if not devices.agree(checkpoint and checkpoint.record["progress"]["step"]):
+        raise BadInput("The workers see different checkpoints. Put run_dir on a file system that they share.")
+    return checkpoint
 
 
 def describe(session: Session, feed: Feed) -> dict[str, Any]:
@@ -61,7 +72,7 @@ def restore(checkpoint: Checkpoint, loop: Loop, callbacks: Callbacks) -> None:
     loop.replicas.push()
     loop.progress = Progress(**record["progress"])
     # A run that stopped early stays stopped, unless it is given a new length.
-    loop.progress.stopped_early &= record["length"] == [loop.schedule.epochs, loop.schedule.steps]
+    loop.progress.stopped_early &= record["length"] == [loop.length.epochs, loop.length.steps]
     loop.timing = Timing(**record["timing"])
     loop.feed.seek(Position(**record["position"]))
     callbacks.recall(record["callbacks"])
@@ -71,34 +82,39 @@ class Checkpointer(Observer):
     """Runs on every worker, since they save together. Only the chief has a folder to write to."""
 
     def __init__(
-        self, config: schema.Checkpoint, folder: RunFolder | None, callbacks: Callbacks, constants: dict[str, Any]
+        self,
+        config: schema.Checkpoint,
+        loop: Loop,
+        folder: RunFolder | None,
+        callbacks: Callbacks,
+        constants: dict[str, Any],
     ) -> None:
         self._config, self._folder, self._callbacks, self._constants = config, folder, callbacks, constants
-        self.seconds = 0.0
+        self._loop, self.seconds = loop, 0.0
 
     def on_begin(self) -> None:
-        self._saved_step, self._saved_at = self.loop.progress.step, time.monotonic()
+        self._saved_step, self._saved_at = self._loop.progress.step, time.monotonic()
 
-    def most_steps(self, training: bool) -> float:
+    def max_block_steps(self, training: bool) -> float:
         every = self._config.every_steps
-        return every - self.loop.progress.step % every if every and training else math.inf
+        return every - self._loop.progress.step % every if every and training else math.inf
 
     def at_rest(self, last: bool) -> None:
         every = self._config.every_steps
-        by_steps = every is not None and self.loop.progress.step // every > self._saved_step // every
+        by_steps = every is not None and self._loop.progress.step // every > self._saved_step // every
         by_time = time.monotonic() - self._saved_at >= self._config.every_seconds
-        if last or by_steps or self.loop.session.devices.most(by_time):
+        if last or by_steps or self._loop.session.devices.all_reduce_max(by_time):
             self.save()
 
     def save(self) -> None:
-        loop, state, start = self.loop, self.loop.session.state, time.monotonic()
+        loop, state, start = self._loop, self._loop.session.state, time.monotonic()
         loop.replicas.pull()
         # A model's own train step makes its updates unguarded, and any update can overflow.
         loop.diverged |= not state.is_finite()
         if self._folder and not loop.diverged:
             record = self._constants | {
                 "progress": asdict(loop.progress),
-                "length": [loop.schedule.epochs, loop.schedule.steps],
+                "length": [loop.length.epochs, loop.length.steps],
                 "position": asdict(loop.feed.position),
                 "timing": asdict(loop.timing.thinned(TIMING_SAMPLES)),
                 "learning_rates": _learning_rates(state),

@@ -3,14 +3,15 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
-from trainer import private
+from trainer.internals import tf_private
 
 
-def analyse(compiler_ir: Any) -> dict[str, Any]:
+def analyse(compiler_ir: Callable[..., Any]) -> dict[str, Any]:
     """`compiler_ir` is what `experimental_get_compiler_ir` returns."""
-    proto = private.HloProto.FromString(compiler_ir(stage="optimized_hlo_proto_serialized"))
+    proto = tf_private.HloProto.FromString(compiler_ir(stage="optimized_hlo_proto_serialized"))
     module = proto.hlo_module
     computations = {computation.id: computation for computation in module.computations}
     fusions = [one for computation in module.computations for one in computation.instructions if one.opcode == "fusion"]

@@ -8,8 +8,8 @@ from typing import Any
 
 from xprof.profile_data import ProfileData
 
-from trainer import private
 from trainer.compilation.blockers import layer_of
+from trainer.internals import tf_private
 from trainer.reports import text
 
 TOP = 8
@@ -32,14 +32,14 @@ def mark_steps(path: Path) -> Instructions:
 
     xprof takes the iterations of any `tf.while_loop` for the steps, and then finds no step time at all.
     """
-    space = private.XSpace.FromString(path.read_bytes())
+    space = tf_private.XSpace.FromString(path.read_bytes())
     instructions: Instructions = {}
     for plane in space.planes:
         for stat in plane.stat_metadata.values():
             stat.name = "loop_iteration" if stat.name == "iter_num" else stat.name
         stats = (stat for event in plane.event_metadata.values() for stat in event.stats)
         for stat in (stat for stat in stats if plane.stat_metadata[stat.metadata_id].name == "Hlo Proto"):
-            module = private.HloProto.FromString(stat.bytes_value).hlo_module
+            module = tf_private.HloProto.FromString(stat.bytes_value).hlo_module
             for one in (one for computation in module.computations for one in computation.instructions):
                 kind = one.opcode if CONTAINERS.fullmatch(one.opcode) else f"{one.metadata.op_type or one.opcode} (XLA)"
                 instructions[module.name, one.name] = (one.metadata.op_name, kind)

@@ -8,12 +8,15 @@ from typing import Any
 @contextmanager
 def patched(target: object, **attributes: Any) -> Iterator[None]:
     """Writes to `__dict__`, because Keras's `__setattr__` would track the values as part of the model."""
-    own = vars(target)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
+    if missing := [name for name in attributes if not hasattr(target, name)]:
+        # Setting it would change nothing, without a word, once a library has renamed it.
+        raise AttributeError(f"{target!r} has no attribute {missing[0]} to patch.")
+    held = vars(target)
+    before = {name: held[name] for name in attributes if name in held}
+    held.update(attributes)
     try:
         yield
     finally:
         for name in attributes.keys() - before.keys():
-            del own[name]
-        own.update(before)
+            del held[name]
+        held.update(before)

@@ -9,10 +9,13 @@ import tensorflow as tf
 
 from trainer.config.schema import Config
 from trainer.errors import TrainerError
-from trainer.reports.announcements import how_to_resume
 from trainer.storage.run_folder import RunFolder
 
 DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EPERM, errno.EROFS)
+
+
+def how_to_resume(config: Config, folder: RunFolder) -> str:
+    return f"Go on with: trainer resume {folder.quoted}" if config.model else "Run it again to go on."
 
 
 @contextmanager

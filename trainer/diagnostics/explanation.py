@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
+from trainer.diagnostics.graphs import BOOKKEEPING
 from trainer.reports import text
-from trainer.tuning.graphs import BOOKKEEPING
 
-MOST_NAMED = 12
+MAX_NAMED = 12
 Section = tuple[str, list[str], list[str], list[list[Any]]]  # title, lines, and a table's columns and rows
 
 
-def _some(names: list[str], most: int = MOST_NAMED) -> str:
+def _some(names: list[str], most: int = MAX_NAMED) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
@@ -47,7 +47,7 @@ def sections(report: dict[str, Any]) -> Iterator[Section]:
     yield "XLA", _xla(report["xla"]), [], []
     rows = [[one["rewrite"], one["verdict"], _some(one["layers"], 6)] for one in report["rewrites"]]
     yield "Rewrites", [] if rows else ["No layer has one."], ["rewrite", "verdict", "layers"], rows
-    yield "Sizes that miss tensor cores", report["tensor_cores"][:MOST_NAMED] or ["None."], [], []
+    yield "Sizes that miss tensor cores", report["tensor_cores"][:MAX_NAMED] or ["None."], [], []
 
 
 def show(report: dict[str, Any]) -> None:

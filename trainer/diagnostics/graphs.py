@@ -7,9 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer import private
 from trainer.compilation.blockers import layer_of
 from trainer.config.schema import Grappler
+from trainer.internals import tf_private
 
 # Our name for each pass, with the optimisers that Grappler runs for it, in its order.
 PASSES = {
@@ -23,7 +23,7 @@ BOOKKEEPING = ("Const", "Identity", "NoOp", "Placeholder", "ReadVariableOp", "Id
 CONTROL_FLOW = {"If": "if", "StatelessIf": "if", "While": "loop", "StatelessWhile": "loop"}
 
 
-def parts(graph: Any) -> dict[str, int]:
+def parts(graph: tf.compat.v1.GraphDef) -> dict[str, int]:
     def part(name: str) -> str:
         scopes = re.sub(r"_\d+/", "/", name).split("/")[:-1]
         known = {"gradient_tape": "gradient", "gradients": "gradient", "update": "update", "metrics": "metrics"}
@@ -43,7 +43,7 @@ def parts(graph: Any) -> dict[str, int]:
     return {name: counts[name] for name in ("forward", "gradient", "update", "metrics", "other")}
 
 
-def control_flow(graph: Any, layers: set[str]) -> list[str]:
+def control_flow(graph: tf.compat.v1.GraphDef, layers: set[str]) -> list[str]:
     """The branches and loops of the forward pass, by layer."""
     forward = [node for node in graph.node if node.op in CONTROL_FLOW and "gradient" not in node.name]
     found = [(CONTROL_FLOW[node.op], layer_of(node.name, layers), node.name) for node in forward]
@@ -73,10 +73,10 @@ def grappler(graph: tf.Graph, device: str, switches: dict[str, bool], layers: se
         if switches.get(name) is False:
             results.append(PassResult(name, None, {}, {}, []))
             continue
-        config = private.session_config(dict.fromkeys([field.name for field in fields(Grappler)], True))
+        config = tf_private.session_config(dict.fromkeys([field.name for field in fields(Grappler)], True))
         config.graph_options.rewrite_options.optimizers.extend(optimisers)
         config.graph_options.rewrite_options.min_graph_nodes = -1
-        before, after = meta.graph_def, private.optimize_graph(config, meta)
+        before, after = meta.graph_def, tf_private.optimize_graph(config, meta)
         ops_before, ops_after = (Counter(map(_label, one.node)) for one in (before, after))
         left = {(node.name, node.op) for node in after.node}
         gone = [node for node in before.node if (node.name, node.op) not in left and node.op not in BOOKKEEPING]

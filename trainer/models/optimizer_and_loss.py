@@ -4,24 +4,25 @@ from typing import Any
 
 import keras
 
-from trainer import private
 from trainer.config import targets
 from trainer.config.schema import Config
+from trainer.data.batches import Nest
 from trainer.data.examples import Description
 from trainer.errors import BadInput
+from trainer.internals import keras_private
 from trainer.models.hooks import has_own
 
 KEPT = ("loss", "loss_weights", "metrics", "weighted_metrics")
 
 
 def compile_model(
-    model: keras.Model, config: Config, data: Description | None, y_pred: Any, updates: int | None
+    model: keras.Model, config: Config, data: Description | None, y_pred: Nest, updates: int | None
 ) -> None:
     optimizer = make_optimizer(config, updates)
     if type(model).compile is not keras.Model.compile and model.compiled:
         # Only the user's own `compile` knows what it takes.
         return
-    own = private.compile_arguments(model) if model.compiled else {}
+    own = keras_private.compile_arguments(model) if model.compiled else {}
     loss, metrics = _usual_loss(data, y_pred) if data else (None, None)
     if has_own(model, "train_step") or has_own(model, "compute_loss"):
         metrics = None
@@ -39,15 +40,15 @@ def compile_model(
     model.compile(optimizer, **chosen)
 
 
-def gives_logits(y_pred: Any) -> bool:
+def gives_logits(y_pred: Nest) -> bool:
     values = keras.ops.convert_to_numpy(keras.ops.cast(y_pred, "float32"))
-    if private.is_activated(y_pred):
+    if keras_private.is_activated(y_pred):
         return False
     # One output that is no sigmoid's is a logit. Several are probabilities if they add up to 1.
     return values.shape[-1] == 1 or values.min() < 0 or abs(values.sum(-1) - 1).max() > 1e-2
 
 
-def _usual_loss(data: Description, y_pred: Any) -> tuple[Any, Any]:
+def _usual_loss(data: Description, y_pred: Nest) -> tuple[Any, Any]:
     if keras.tree.is_nested(y_pred):
         return None, None
     if data.task == "regression":
@@ -60,7 +61,7 @@ def _usual_loss(data: Description, y_pred: Any) -> tuple[Any, Any]:
     return kind(from_logits=logits), ["accuracy"]
 
 
-def _loss(chosen: Any, y_pred: Any) -> Any:
+def _loss(chosen: Any, y_pred: Nest) -> Any:
     if not isinstance(chosen, str):
         return chosen
     try:

@@ -8,11 +8,11 @@ from trainer.storage import files
 from trainer.storage.run_folder import RunFolder
 
 
-def save(model: keras.Model, folder: RunFolder, say: Callable[[str], None]) -> None:
+def save(model: keras.Model, folder: RunFolder, info: Callable[[str], None]) -> None:
     try:
         with files.replacing(folder.model_file) as draft:
             model.save(draft)
     except (NotImplementedError, TypeError):
         with files.replacing(folder.weights_file) as draft:
             model.save_weights(draft)
-        say(f"The model has a part without get_config(), so its weights alone are saved, as {folder.weights_file}.")
+        info(f"The model has a part without get_config(), so its weights alone are saved, as {folder.weights_file}.")

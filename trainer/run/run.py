@@ -1,5 +1,6 @@
 """One run, from either door: config -> model and data -> plan -> loop -> record."""
 
+import signal
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -7,31 +8,43 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from trainer.config.environment import without_secrets
 from trainer.config.schema import Config
 from trainer.devices import Devices, watchdog
 from trainer.engine.callbacks import Callbacks
-from trainer.engine.loop import Loop, Observer
+from trainer.engine.loop import Loop
+from trainer.engine.observers import Observer
 from trainer.errors import BadInput, Diverged, Interrupted, TrainerError
-from trainer.job import Job, prepare, process_settings
-from trainer.reports import announcements, faults, summary
-from trainer.reports.console import ConsoleReport, Voice
-from trainer.storage import checkpoints, files, resuming, saved_model
+from trainer.reports import announcements, summary
+from trainer.reports.console import ConsoleReport, Logger
+from trainer.run import faults, resuming
+from trainer.run.job import Job, prepare
+from trainer.run.signals import Handler, Interruption, Signals
+from trainer.run.startup import process_settings
+from trainer.storage import checkpoints, files, keras_file
 from trainer.storage.run_folder import RunFolder
-from trainer.storage.signals import Signals
 from trainer.tuning.choice import Choice, choose
 
 
 class Run:
-    """`folder` is None for a run that writes nothing. The chief must have claimed it."""
+    """Prepares a job, picks its plan, hands the loop its observers, and records how it ended.
 
-    def __init__(self, config: Config, devices: Devices, folder: RunFolder | None, verbose: int) -> None:
+    `folder` is None for a run that writes nothing. The chief must have claimed it.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        devices: Devices,
+        folder: RunFolder | None,
+        verbose: int,
+        second_interrupt: Handler = signal.default_int_handler,
+    ) -> None:
         self.config, self.devices, self.folder = config, devices, folder
         self.own_folder = folder if devices.is_chief else None
-        self.voice = Voice(verbose if devices.is_chief else 0)
-        self.signals = Signals()
+        self.logger = Logger(verbose if devices.is_chief else 0)
+        self.signals = Signals(second_interrupt)
         self.loop: Loop | None = None
         self.checkpointer: resuming.Checkpointer | None = None
         self.facts: dict[str, Any] = {"resumed_from_step": 0}
@@ -48,100 +61,96 @@ class Run:
             stack.enter_context(watchdog.watching(self.devices, timeout, self._record_lost_worker))
             history = self._train(make_job(), stack)
             # No worker may leave while another still watches for it.
-            self.devices.most(0)
+            self.devices.barrier()
         self._finish()
         return history
 
     def _train(self, job: Job, stack: ExitStack) -> keras.callbacks.History:
         config, folder = self.config, self.folder
-        checkpoint = checkpoints.load_newest(folder.checkpoints) if folder else None
+        checkpoint = resuming.newest_checkpoint(folder, self.devices)
         record = checkpoint.record if checkpoint else {}
-        step = record["progress"]["step"] if record else -1
-        if self.devices.most(self.devices.from_chief(step) != step):
-            raise BadInput("The workers see different checkpoints. Put run_dir on a file system that they share.")
         ready = prepare(config, job, self.devices, record.get("seed"))
         described = resuming.describe(ready.session, ready.feed) if folder else {}
         if checkpoint and folder:
             resuming.check_fits(checkpoint, described, ready.session, folder)
         choice = choose(config, ready, record.get("choice"), bool(folder), lambda: bool(self.signals.received))
 
-        loop = Loop(ready.session, choice.plan, ready.feed, ready.validation, ready.schedule)
-        loop.progress.epoch = job.initial_epoch
-        steps = ready.schedule.steps_per_epoch or ready.feed.steps
-        callbacks = Callbacks(
-            job.callbacks, job.model, verbose=self.voice.verbose, epochs=ready.schedule.epochs, steps=steps
-        )
+        loop = Loop(ready, choice.plan)
+        callbacks = Callbacks(job.callbacks, loop, self.logger.verbose)
         if checkpoint:
             resuming.restore(checkpoint, loop, callbacks)
-        observers: list[Observer] = [callbacks, ConsoleReport(self.voice)]
         self.loop = loop
         self.facts |= {"resumed_from_step": loop.progress.step, "tuning": choice.record(), "identity": described}
+        observers: list[Observer] = [callbacks, ConsoleReport(loop.snapshot, self.logger)]
         if self.own_folder:
             self._open_folder(self.own_folder, job)
             checkpoints.set_aside(checkpoint.damaged if checkpoint else [])
         if folder:
-            constants = {
-                "identity": record.get("identity", described),
-                "seed": ready.seed,
-                "choice": choice.record() | {"trials": []},
-            }
-            observers = self._with_recorders(observers, folder, choice, stack)
+            observers = self._with_recorders(observers, loop, folder, choice, stack)
             if config.checkpoint.enabled:
-                checkpointer = resuming.Checkpointer(config.checkpoint, self.own_folder, callbacks, constants)
-                self.signals.save = checkpointer.save
-                self.checkpointer = checkpointer
-                observers.append(checkpointer)
-            observers.append(self.signals)
-        for line in announcements.header(config, loop, choice, callbacks, folder, checkpoint):
-            self.voice.say(line)
+                constants = {
+                    "identity": record.get("identity", described),
+                    "seed": ready.seed,
+                    "choice": choice.record() | {"trials": []},
+                }
+                self.checkpointer = resuming.Checkpointer(
+                    config.checkpoint, loop, self.own_folder, callbacks, constants
+                )
+                observers.append(self.checkpointer)
+            observers.append(Interruption(self.signals, loop, self.checkpointer))
+        for line in announcements.header(
+            config, loop.snapshot(), choice.how, callbacks.with_batch_hooks, folder, checkpoint
+        ):
+            self.logger.info(line)
+
         loop.run(observers)
         if loop.diverged and not job.model.stop_training:
             if loop.progress.step > 1:
                 self._save_model(loop)
-            raise Diverged(announcements.divergence(loop))
+            raise Diverged(announcements.divergence(loop.snapshot()))
         return callbacks.history
 
     def _open_folder(self, folder: RunFolder, job: Job) -> None:
         # The summary comes first, as it is what marks the folder as a run.
         self._record("running")
         folder.write_config(self.config)
-        self.voice.log_file = folder.log_file
+        self.logger.log_file = folder.log_file
         if job.data_record:
             files.write_json(folder.data_file, job.data_record)
 
     def _with_recorders(
-        self, observers: list[Observer], folder: RunFolder, choice: Choice, stack: ExitStack
+        self, observers: list[Observer], loop: Loop, folder: RunFolder, choice: Choice, stack: ExitStack
     ) -> list[Observer]:
         # Imported here, so that a run without a folder does not pay for loading TensorBoard.
+        from trainer.diagnostics.profiler import Profiler
         from trainer.reports.events import EventFile
-        from trainer.reports.profiler import Profiler
         from trainer.reports.tensorboard import TensorBoardReport
 
         events = None
         if self.own_folder:
             events = EventFile(folder.path)
-            stack.callback(_close_quietly, events)
+            stack.callback(events.close_quietly)
             if self.facts["resumed_from_step"]:
                 events.restart(self.facts["resumed_from_step"] + 1)
             if choice.how == "measured":
                 events.text("tuning", announcements.trials_markdown(choice.trials))
-            observers = [*observers, TensorBoardReport(events, self.config, folder.path.resolve().name)]
+            observers = [*observers, TensorBoardReport(loop.snapshot, events, self.config, folder.path.resolve().name)]
         if self.config.profile.enabled:
             # It goes first, so that the others know a profiled block when they see one.
-            observers = [Profiler(self.config.profile, folder.path, self.voice, events), *observers]
+            observers = [Profiler(loop.snapshot, self.config.profile, folder.path, self.logger, events), *observers]
         return observers
 
     def _save_model(self, loop: Loop) -> None:
         if self.own_folder and loop.session.state.is_finite():
-            saved_model.save(loop.model, self.own_folder, self.voice.say)
+            keras_file.save(loop.model, self.own_folder, self.logger.info)
 
     def _finish(self) -> None:
         assert self.loop
         with self.devices.on_first(), self._recording_failure(), faults.explained(self.config, self.folder):
             self._save_model(self.loop)
             self._record("diverged" if self.loop.diverged else "finished")
-        for line in announcements.closing(self.loop, time.monotonic() - self._began, self.folder):
-            self.voice.say(line)
+        for line in announcements.closing(self.loop.snapshot(), time.monotonic() - self._began, self.folder):
+            self.logger.info(line)
 
     def _record(self, status: str, error: str | None = None) -> None:
         folder = self.own_folder
@@ -149,7 +158,7 @@ class Run:
             seconds = time.monotonic() - self._began
             saving = self.checkpointer.seconds if self.checkpointer else 0.0
             more = self.facts | {"wall_seconds": seconds, "checkpoint_seconds": saving, "error": error}
-            folder.write_summary(summary.summarise(self.config, self.loop, status, **more))
+            folder.write_summary(summary.summarise(self.config, self.loop.snapshot(), status, **more))
         elif folder and error and not folder.has_results():
             folder.mark(status, error)
             folder.write_config(self.config)
@@ -170,13 +179,7 @@ class Run:
             if self.loop or not isinstance(error, BadInput):
                 with suppress(OSError):
                     self._record(status, str(error) if explained else f"{type(error).__name__}: {error}")
-                    self.voice.log(without_secrets(str(error) if explained else traceback.format_exc()))
+                    self.logger.to_file(without_secrets(str(error) if explained else traceback.format_exc()))
             if isinstance(error, Interrupted) and self.folder:
-                error.args = (f"{error} {announcements.how_to_resume(self.config, self.folder)}",)
+                error.args = (f"{error} {faults.how_to_resume(self.config, self.folder)}",)
             raise
-
-
-def _close_quietly(events: Any) -> None:
-    """Everything was flushed after its block, and a failure here would hide the one that ended the run."""
-    with suppress(tf.errors.OpError):
-        events.close()

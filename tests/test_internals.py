@@ -1,0 +1,114 @@
+"""trainer/internals is the only place that reaches into other libraries. These fail when that ground shifts."""
+
+import inspect
+
+import keras
+import pytest
+import tensorflow as tf
+from keras import layers
+from support import *
+
+from trainer.compilation.rewrites import attention
+from trainer.internals import keras_private, tf_private
+from trainer.internals.patching import patched
+
+
+def test_patching_refuses_an_attribute_that_does_not_exist_and_puts_back_one_that_does():
+    layer = layers.Dense(2)
+    with pytest.raises(AttributeError, match="no attribute unit to"), patched(layer, use_bias=False, unit=3):
+        pass
+    with patched(layer, units=3, call=len):
+        assert (layer.units, layer.call) == (3, len)
+    assert (layer.units, layer.use_bias, "call" in vars(layer)) == (2, True, False)
+
+
+def test_a_metric_keeps_its_function_where_autograph_looks():
+    assert getattr(keras.metrics.MeanMetricWrapper(len), keras_private.METRIC_FUNCTION) is len
+
+
+def test_a_variable_can_stand_for_another_also_to_its_optimizer():
+    model = line(keras.optimizers.SGD(1.0, momentum=0.5))
+    model.optimizer.build(model.weights)
+    stand_in = tf.Variable([[5.0]])
+    with keras_private.substituted([(model.weights[0], stand_in)], [model.optimizer]):
+        model.optimizer.apply([tf.ones((1, 1))], model.weights)
+    assert (stand_in.numpy().item(), slope(model)) == (4, 0)
+
+
+def test_losses_pass_through_the_intercept():
+    seen = []
+    with keras_private.reducing_losses(lambda value, *rest: seen.append(rest) or value * 2):
+        assert keras.losses.MeanSquaredError("sum")(column(0, 0), column(1, 2)) == 10
+    assert seen == [(None, None, "sum")]
+    assert keras_private.masked_weights(tf.constant([2.0, 3.0]), tf.constant([True, False])).numpy().tolist() == [2, 0]
+
+
+def test_what_a_model_holds():
+    inner = keras.Sequential([layers.Dense(2, name="last")])
+    inputs = keras.Input((2,))
+    model = keras.Model(inputs, [inner(layers.Dropout(0.1)(inputs)), layers.Softmax(name="soft")(inputs)])
+    model.compile("sgd", ["mse", "mae"])
+    model.test_on_batch(column(1, 1).T, [column(1, 1).T] * 2)
+    assert [layer.name for layer in keras_private.output_layers(model)] == ["last", "soft"]
+    assert inner.layers[0] in keras_private.layers_of(model)
+    assert len(keras_private.losses_of(model)) == len(keras_private.output_loss_trackers(model)) == 2
+    assert keras_private.loss_tracker(model).name == "loss"
+    assert keras_private.compile_arguments(model)["loss"] == ["mse", "mae"]
+    assert keras_private.strategy_of(model) is keras_private.restored_epoch(model) is None
+    assert [
+        keras_private.is_seed(variable) for variable in (*model.variables, keras_private.global_seed_state())
+    ].count(True) == 2
+    assert keras_private.is_activated(keras.activations.sigmoid(tf.ones(1)))
+    assert keras_private.batch_counter(model.optimizer).dtype == "int64"
+    with keras_private.with_policy(inner.layers[0], "mixed_bfloat16"):
+        assert inner(tf.ones((1, 2))).dtype == tf.bfloat16
+
+
+def test_the_attention_core_has_the_arguments_that_its_rewrite_takes():
+    theirs = inspect.signature(getattr(layers.MultiHeadAttention, keras_private.ATTENTION_CORE)).parameters
+    assert list(theirs)[1:] == list(inspect.signature(attention.core).parameters)[3:]
+
+
+def test_tensorflow_s_state():
+    assert tf_private.tensorflow_started()
+    assert tf_private.device_memory("CPU:0") > 0
+    assert not tf_private.tape_is_recording()
+    with tf.GradientTape():
+        assert tf_private.tape_is_recording()
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        with tf_private.outside_strategy_scope():
+            assert not tf.distribute.has_strategy()
+            assert not isinstance(tf.Variable(0.0), tf.distribute.DistributedValues)
+        assert tf.distribute.has_strategy()
+    assert keras_private.profiles_batches(keras.callbacks.TensorBoard("board")) is False
+
+
+def test_a_dealer_gives_each_hand_its_turn():
+    _dealer, hands = tf_private.dealt(tf.data.Dataset.range(5), 2)
+    assert [[int(next(hand)) for hand in hands] for _ in range(2)] == [[0, 1], [2, 3]]
+
+
+def test_weights_can_be_made_without_running_the_model():
+    model = keras.Sequential([layers.Dense(2)])
+    keras_private.build_symbolically(model, tf.ones((4, 3)), training=False)
+    assert model.get_weights()[0].shape == (3, 2)
+
+
+def test_the_barrier_reaches_xla():
+    function = tf.function(tf_private.xla_barrier, jit_compile=True)
+    assert "opt-barrier" in function.experimental_get_compiler_ir(tf.ones(2))("hlo")
+
+
+def test_an_adapter_shuffles_by_the_epoch_that_it_is_given():
+    class Numbers(keras.utils.PyDataset):
+        num_batches = 20
+
+        def __getitem__(self, index):
+            return (column(index),)
+
+    def order(epoch):
+        adapter = keras_private.data_adapter(Numbers(), shuffle=True)
+        keras_private.start_adapter_at(adapter, epoch)
+        return [batch[0].item() for batch in adapter.get_numpy_iterator()]
+
+    assert order(3) == order(3) != order(4)

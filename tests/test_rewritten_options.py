@@ -1,0 +1,62 @@
+"""A rewrite must implement or decline each option of its layer, so an option that Keras adds has to be looked at."""
+
+import inspect
+
+import pytest
+from keras import layers
+
+from trainer.compilation import rewrites
+
+CONSIDERED = {
+    layers.BatchNormalization: (
+        "axis momentum epsilon center scale beta_initializer gamma_initializer moving_mean_initializer "
+        "moving_variance_initializer beta_regularizer gamma_regularizer beta_constraint gamma_constraint renorm "
+        "renorm_clipping renorm_momentum synchronized "
+    ),
+    layers.LayerNormalization: (
+        "axis epsilon center scale beta_initializer gamma_initializer beta_regularizer gamma_regularizer "
+        "beta_constraint gamma_constraint "
+    ),
+    layers.Dense: (
+        "units activation use_bias kernel_initializer bias_initializer kernel_regularizer bias_regularizer "
+        "activity_regularizer kernel_constraint bias_constraint lora_rank lora_alpha quantization_config "
+    ),
+    layers.EinsumDense: (
+        "equation output_shape activation bias_axes kernel_initializer bias_initializer kernel_regularizer "
+        "bias_regularizer kernel_constraint bias_constraint lora_rank lora_alpha quantization_config "
+    ),
+    layers.MultiHeadAttention: (
+        "num_heads key_dim value_dim dropout use_bias output_shape attention_axes sliding_window flash_attention "
+        "kernel_initializer bias_initializer kernel_regularizer bias_regularizer activity_regularizer "
+        "kernel_constraint bias_constraint use_gate seed "
+    ),
+    layers.LSTM: (
+        "units activation recurrent_activation use_bias kernel_initializer recurrent_initializer bias_initializer "
+        "unit_forget_bias kernel_regularizer recurrent_regularizer bias_regularizer activity_regularizer "
+        "kernel_constraint recurrent_constraint bias_constraint dropout recurrent_dropout seed return_sequences "
+        "return_state go_backwards stateful unroll use_cudnn "
+    ),
+    layers.GRU: (
+        "units activation recurrent_activation use_bias kernel_initializer recurrent_initializer bias_initializer "
+        "kernel_regularizer recurrent_regularizer bias_regularizer activity_regularizer kernel_constraint "
+        "recurrent_constraint bias_constraint dropout recurrent_dropout seed return_sequences return_state "
+        "go_backwards stateful unroll reset_after use_cudnn "
+    ),
+    layers.SimpleRNN: (
+        "units activation use_bias kernel_initializer recurrent_initializer bias_initializer kernel_regularizer "
+        "recurrent_regularizer bias_regularizer activity_regularizer kernel_constraint recurrent_constraint "
+        "bias_constraint dropout recurrent_dropout return_sequences return_state go_backwards stateful unroll seed "
+    ),
+    layers.MaxPooling1D: ("pool_size strides padding data_format name "),
+    layers.MaxPooling2D: ("pool_size strides padding data_format name "),
+    layers.MaxPooling3D: ("pool_size strides padding data_format name "),
+    layers.Dropout: ("rate noise_shape seed "),
+}
+
+
+@pytest.mark.parametrize(
+    "kind", [kind for rewrite in rewrites.ALL for kind in rewrite.kinds], ids=lambda kind: kind.__name__
+)
+def test_the_layer_has_no_option_that_its_rewrite_has_not_considered(kind):
+    options = set(inspect.signature(kind.__init__).parameters) - {"self", "kwargs"}
+    assert options == set(CONSIDERED[kind].split())

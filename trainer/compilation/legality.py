@@ -1,0 +1,120 @@
+"""Whether a plan can run. Each rule gives its cause and the way round. Nothing here loads TensorFlow."""
+
+from dataclasses import dataclass
+
+from trainer.compilation.plan import Plan, Precision, Reach
+from trainer.config.schema import Config
+from trainer.errors import BadInput, suggest
+
+# These name no precision themselves: `space.py` settles them by the hardware.
+MIXED_ON_GPU, ANY_FAST_PRECISION = "mixed_on_gpu", "auto"
+
+
+@dataclass(frozen=True)
+class Situation:
+    """What is known of a model, its data and its devices before any plan is compiled."""
+
+    device: str  # CPU, GPU or TPU
+    replicas: int
+    accumulation: int
+
+    own_step: bool
+    scales_loss: bool  # the model's optimizer does
+    spread: bool  # its weights are on several devices, without a strategy
+    synchronized_layer: str | None
+    layer_without_xla: str | None
+    recurrent: bool
+    has_cudnn_layers: bool
+    cudnn_refusal: str | None  # why cuDNN cannot take the data
+    prefers_xla: bool  # it was compiled with `jit_compile`
+    weights: int
+    flops_per_step: float
+    convolves: bool
+    convolution_share: float  # of its FLOPs
+
+    resident: bool  # the data is arrays on the devices
+    dense: bool  # and has no strings, ragged or sparse tensors
+    static_shapes: bool
+    steady_shapes: bool  # static, but for the number of rows
+    steps: int  # that the run is expected to take
+    later_compiles: float  # what a plan compiles besides its first step, in units of that
+
+
+def check_config(config: Config) -> None:
+    """What is wrong whatever the model and the data are."""
+    asked = config.compile
+    precisions = [*Precision, MIXED_ON_GPU, ANY_FAST_PRECISION]
+    for key, value, known in (("xla_reach", asked.xla_reach, list(Reach)), ("precision", asked.precision, precisions)):
+        if value is not None and value not in known:
+            raise BadInput(f"compile.{key}={value} is not known. {suggest(value, map(str, known))}")
+    if asked.run_eagerly and (asked.jit_compile or asked.xla_reach):
+        raise BadInput(
+            "compile.run_eagerly and compile.jit_compile exclude each other: XLA needs a graph. "
+            "Use compile=eager or compile=xla."
+        )
+    if asked.jit_compile is False and asked.xla_reach:
+        raise BadInput("compile.xla_reach needs XLA, but compile.jit_compile is false. Use compile=xla.")
+    if config.distribute.strategy == "tpu" and (asked.run_eagerly or asked.jit_compile is False):
+        raise BadInput("distribute=tpu runs only under XLA. Use compile=xla.")
+
+
+def obstacle(plan: Plan, here: Situation) -> str | None:
+    """Why this plan cannot run here, and the way round, if that is known without trying."""
+    several = here.replicas > 1
+    rules: list[tuple[object, str | None]] = [
+        (
+            plan.loop_in_xla and (several or here.accumulation > 1 or not here.resident),
+            "compile.xla_reach=block needs arrays that fit on one device, and no accumulation. "
+            "Use compile.xla_reach=step.",
+        ),
+        (
+            here.own_step and several and plan.jit_compile,
+            "XLA on several replicas cannot run the model's own train_step, which sums gradients across them. "
+            "Use compile=graph or distribute=single.",
+        ),
+        (
+            here.own_step and plan.has_regions,
+            "compile.xla_reach=update cannot reach into the model's own train_step. Use compile.xla_reach=step.",
+        ),
+        (
+            here.own_step and plan.scales_loss and not here.scales_loss,
+            "mixed_float16 needs loss scaling, which the model's own train_step must do itself. "
+            "Compile it with a LossScaleOptimizer, or use compile.precision=mixed_bfloat16.",
+        ),
+        (
+            several and here.synchronized_layer and plan.jit_compile and not plan.has_regions,
+            f"XLA cannot compile the synchronized BatchNormalization {here.synchronized_layer}, "
+            "which waits for the other replicas. Use compile=graph, or compile.xla_reach=update.",
+        ),
+        (
+            plan.model_in_xla and not here.dense,
+            "XLA cannot take string, ragged or sparse inputs. Use compile=graph, or compile.xla_reach=update.",
+        ),
+        (
+            plan.jit_compile and here.spread,
+            "XLA cannot compile a model whose weights are on several devices. Use compile=graph.",
+        ),
+        (here.cudnn_refusal and not plan.model_in_xla, here.cudnn_refusal),
+        (
+            plan.precision is Precision.BFLOAT16_PRODUCTS and not (plan.model_in_xla and "flat_dense" in plan.rewrites),
+            "compile.precision=bfloat16_products works in rewritten layers under XLA on a CPU. "
+            "Use compile=xla compile.rewrites=true.",
+        ),
+        (
+            here.device == "TPU" and not (plan.xla_reach is Reach.STEP and here.static_shapes),
+            "A TPU needs compile=xla and static shapes. Batch a tf.data.Dataset with drop_remainder=True.",
+        ),
+    ]
+    return next((message for blocked, message in rules if blocked), None)
+
+
+def drawback(plan: Plan, here: Situation, alternatives: list[Reach | None]) -> str | None:
+    """Why a plan that could run is not worth compiling. One without alternatives is tried whatever we expect of it."""
+    if plan.jit_compile and None in alternatives:
+        if not here.steady_shapes:
+            return "XLA would compile anew for each shape of the data"
+        if plan.model_in_xla and here.layer_without_xla:
+            return f"layer {here.layer_without_xla} does not support XLA"
+    if alternatives and here.device == "CPU" and plan.loop_in_xla and here.convolves:
+        return "inside an XLA loop, CPU convolutions run without their fast kernels"
+    return None

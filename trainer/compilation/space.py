@@ -1,0 +1,132 @@
+"""From the `compile` config to the plans that it leaves open."""
+
+import itertools
+from dataclasses import replace
+from typing import Any
+
+import keras
+
+from trainer.compilation import guessing, legality, rewrites
+from trainer.compilation.legality import Situation
+from trainer.compilation.plan import Plan, Precision, Reach
+from trainer.config.schema import Compile
+from trainer.devices import hardware
+from trainer.errors import BadInput
+
+
+class PlanSpace:
+    """The plans that a config allows for one model in one situation. With every choice pinned, there is one."""
+
+    def __init__(self, config: Compile, model: keras.Model, situation: Situation) -> None:
+        self.config, self.situation, self._model = config, situation, model
+        self.device = situation.device
+        self.base = Plan(
+            run_eagerly=bool(config.run_eagerly),
+            keep_float32=tuple(config.keep_float32),
+            grappler=tuple((name, on) for name, on in vars(config.grappler).items() if on is not None),
+            # Left to itself, the tuner takes a graph over a limit that the model might reach.
+            loop_limit=config.loop_limit if config.jit_compile or config.xla_reach else None,
+            steps_per_execution=config.steps_per_execution,
+        )
+        self._reaches = self._open_reaches()
+        self._precisions = self._open_precisions()
+        self._rewrites_are_open = config.rewrites is None and config.measure
+
+    def _open_reaches(self) -> list[Reach | None]:
+        config = self.config
+        if config.run_eagerly or config.jit_compile is False:
+            return [None]
+        if config.xla_reach:
+            return [Reach(config.xla_reach)]
+        if self.device == "TPU":
+            return [Reach.STEP]
+        if config.jit_compile:
+            # XLA cannot compile cuDNN, which is likely faster than the loop that it can.
+            return [*[Reach.UPDATE] * self.situation.has_cudnn_layers, Reach.STEP, *[Reach.BLOCK] * config.measure]
+        return [None, Reach.UPDATE, Reach.STEP, Reach.BLOCK] if config.measure else [None]
+
+    def _open_precisions(self) -> list[Precision | None]:
+        asked = self.config.precision
+        if asked == legality.MIXED_ON_GPU:
+            return [Precision.FLOAT32 if self.device == "CPU" else self._lower_precisions()[0]]
+        if asked == legality.ANY_FAST_PRECISION:
+            return [None, *self._lower_precisions()]
+        return [Precision(asked) if asked else None]
+
+    def _lower_precisions(self) -> list[Precision]:
+        """Without instructions for it, a 16-bit type is many times slower."""
+        mixed = hardware.fast_mixed_precision(self.device)
+        return [Precision(mixed), *[Precision.BFLOAT16_PRODUCTS] * (self.device == "CPU")] if mixed else []
+
+    def _plan(self, reach: Reach | None, precision: Precision | None) -> Plan:
+        """With every rewrite that is allowed and fits."""
+        plan, asked = replace(self.base, xla_reach=reach, precision=precision), self.config.rewrites
+        # An eager run is for debugging the model as it is written.
+        if not asked and not (self._rewrites_are_open and not plan.run_eagerly):
+            return plan
+        fitting = rewrites.fitting(self._model, rewrites.Target.of(plan, self.device, self.situation.steady_shapes))
+        return replace(plan, rewrites=tuple(name for name in fitting if not isinstance(asked, list) or name in asked))
+
+    def _one_for_each_reach_and_precision(self) -> list[Plan]:
+        return [self._plan(*pair) for pair in itertools.product(self._reaches, self._precisions)]
+
+    def every(self) -> list[Plan]:
+        plans = self._one_for_each_reach_and_precision()
+        plain = [replace(plan, rewrites=()) for plan in plans] if self._rewrites_are_open else []
+        return list(dict.fromkeys(plans + plain))
+
+    def ruled_out(self, plan: Plan) -> str | None:
+        """Why a plan is not to be compiled, in a few words."""
+        if obstacle := legality.obstacle(plan, self.situation):
+            return obstacle.split(". ")[0]
+        return legality.drawback(plan, self.situation, [reach for reach in self._reaches if reach != plan.xla_reach])
+
+    def _unmeasured(self, plans: list[Plan]) -> list[Plan]:
+        """Those that may run without having won a race. The rewrites were tuned on a CPU, so elsewhere they may not."""
+        plain = self._rewrites_are_open and self.device != "CPU"
+        plans = [replace(plan, rewrites=()) if plain else plan for plan in plans]
+        return [plan for plan in dict.fromkeys(plans) if not self.ruled_out(plan)]
+
+    def first_round(self) -> list[Plan]:
+        """The guess, then one plan for each other reach and precision. Raises if none can run."""
+        if not (possible := self._unmeasured(self._one_for_each_reach_and_precision())):
+            raise BadInput(next(filter(None, (legality.obstacle(plan, self.situation) for plan in self.every()))))
+        return guessing.likely_first(possible, self.situation, self._precisions)
+
+    def guess(self) -> Plan:
+        return self.first_round()[0]
+
+    def fallbacks(self) -> list[Plan]:
+        """Should every plan of the first round fail, the plain ones remain."""
+        first_round = self.first_round()
+        return [plan for plan in self._unmeasured(self.every()) if plan not in first_round]
+
+    def variations(self, plan: Plan) -> list[Plan]:
+        """The leader less its rewrites, and less each of them. Off the CPU: with all that fit, and with each."""
+        if not self._rewrites_are_open:
+            return []
+        if self.device == "CPU":
+            choices = [(), *(tuple(other for other in plan.rewrites if other != name) for name in plan.rewrites)]
+        else:
+            fitting = self._plan(plan.xla_reach, plan.precision).rewrites
+            choices = [fitting, *((name,) for name in fitting)]
+        found = [replace(plan, rewrites=names) for names in dict.fromkeys(choices)]
+        return [one for one in found if one != plan and not self.ruled_out(one)]
+
+    def in_lower_precisions(self, leader: Plan) -> list[Plan]:
+        """Plans that the config does not allow, to show what mixed precision would gain."""
+        reaches = dict.fromkeys([leader.xla_reach, *(one for one in self._reaches if one in (None, Reach.UPDATE))])
+        plans = [self._plan(reach, precision) for reach in reaches for precision in self._lower_precisions()]
+        return [plan for plan in plans if not self.ruled_out(plan)]
+
+    def recognised(self, choices: Any) -> Plan | None:
+        """The plan that stored `choices` describe, if it is one that could have been chosen here."""
+        try:
+            plan = self.base.with_measured(choices)
+        except (LookupError, TypeError, ValueError):
+            return None
+        if plan.xla_reach not in self._reaches or plan.precision not in self._precisions or self.ruled_out(plan):
+            return None
+        allowed = self._plan(plan.xla_reach, plan.precision).rewrites
+        fits = all(name in allowed for name in plan.rewrites) if self._rewrites_are_open else plan.rewrites == allowed
+        return plan if fits else None

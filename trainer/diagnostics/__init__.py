@@ -1,0 +1,1 @@
+"""Showing why: `explain`, profiles and `doctor`."""

@@ -1,0 +1,187 @@
+"""What we need of Keras that it does not make public."""
+
+import random
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src import backend
+from keras.src.backend.tensorflow import rnn
+from keras.src.losses import loss as keras_loss
+from keras.src.random import seed_generator
+from keras.src.trainers import data_adapters
+from keras.src.trainers.data_adapters import array_slicing
+from keras.src.trainers.data_adapters.data_adapter import DataAdapter
+
+from trainer.internals.patching import patched
+
+ATTENTION_CORE = "_compute_attention"  # the method of MultiHeadAttention between its projections
+METRIC_FUNCTION = "_fn"  # where a metric that wraps a function keeps it
+data_adapter = data_adapters.get_data_adapter
+split_validation = array_slicing.train_validation_split
+
+
+def layers_of(model: keras.Layer) -> list[keras.Layer]:
+    """The model and every layer in it, however deeply nested."""
+    return model._flatten_layers()
+
+
+def output_layers(model: keras.Model) -> list[keras.Layer]:
+    """The layers that make a model's outputs. A subclassed model does not say, so its last layer stands in."""
+    outputs = getattr(model, "outputs", None)
+    pending = [tensor._keras_history.operation for tensor in outputs] if outputs else model.layers[-1:] or [model]
+    found = []
+    for layer in pending:
+        found += output_layers(layer) if isinstance(layer, keras.Model) and layer is not model else [layer]
+    return found
+
+
+def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:
+    """The strategy that the model was built under, if any."""
+    return model._distribute_strategy
+
+
+def compile_arguments(model: keras.Model) -> dict[str, Any]:
+    return model._compile_config.config
+
+
+def is_activated(output: Any) -> bool:
+    """Whether it is straight out of a softmax or sigmoid."""
+    return hasattr(output, "_keras_logits")
+
+
+def with_policy(layer: keras.Layer, policy: str) -> AbstractContextManager:
+    return patched(layer, _dtype_policy=keras.DTypePolicy(policy))
+
+
+def call_model(model: keras.Model, x: Any, training: bool) -> Any:
+    return model(x, training=training) if model._call_has_training_arg else model(x)
+
+
+def build_symbolically(model: keras.Model, x: Any, training: bool) -> None:
+    """Makes the weights that a call on `x` would, without computing anything."""
+    backend.compute_output_spec(call_model, model, keras.tree.map_structure(_symbolic, x), training)
+
+
+def _symbolic(tensor: tf.Tensor) -> Any:
+    return keras.KerasTensor(tensor.shape, tensor.dtype.name) if isinstance(tensor, tf.Tensor) else tensor
+
+
+def picks_cudnn(layer: keras.layers.LSTM | keras.layers.GRU) -> bool:
+    """Keras goes by the layer's options, and by whether the machine has a GPU."""
+    cell = layer.cell
+    options = (cell.activation, cell.recurrent_activation, layer.unroll, cell.use_bias)
+    wanted = layer.use_cudnn in ("auto", True) and not cell.recurrent_dropout
+    return wanted and bool(rnn.cudnn_ok(*options, getattr(cell, "reset_after", None)))
+
+
+def compute_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, weights: Any, training: bool) -> tf.Tensor:
+    return model._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=weights, training=training)
+
+
+def loss_tracker(model: keras.Model) -> keras.Metric:
+    """Each `model.compile` makes a new one."""
+    return model._loss_tracker
+
+
+def output_loss_trackers(model: keras.Model) -> list[keras.Metric]:
+    return list(model._compile_loss.metrics) if model._compile_loss else []
+
+
+def losses_of(model: keras.Model) -> list[keras.Loss]:
+    """The loss objects that `model.compile` was given or made, once they are built."""
+    return [one.loss for one in model._compile_loss._flat_losses or []] if model._compile_loss else []
+
+
+def restored_epoch(model: keras.Model) -> int | None:
+    """Where `keras.callbacks.BackupAndRestore` wants training to go on."""
+    return model._initial_epoch
+
+
+def profiles_batches(callback: keras.callbacks.TensorBoard) -> bool:
+    return callback._should_trace
+
+
+def forget_losses(model: keras.Model) -> None:
+    """Drop what `add_loss` collected, which after a trace is tensors of that graph."""
+    model._clear_losses()
+
+
+@contextmanager
+def reducing_losses(intercept: Callable[..., tf.Tensor]) -> Iterator[None]:
+    """Pass each Keras loss through `intercept(reduced, sample_weight, mask, reduction)`, unscaled by replicas."""
+    reduce = keras_loss.reduce_weighted_values
+
+    def reducing(
+        values: Any, sample_weight: Any, mask: tf.Tensor | None, reduction: str | None, dtype: Any
+    ) -> tf.Tensor:
+        reduced = reduce(values, sample_weight, mask, reduction, dtype)
+        return intercept(reduced, sample_weight, mask, reduction) if len(values.shape) else reduced
+
+    def same(value: tf.Tensor) -> tf.Tensor:
+        return value
+
+    with patched(
+        keras_loss,
+        reduce_weighted_values=reducing,
+        scale_loss_for_distribution=same,
+        unscale_loss_for_distribution=same,
+    ):
+        yield
+
+
+def masked_weights(sample_weight: Any, mask: tf.Tensor | None) -> tf.Tensor:
+    return keras_loss.apply_mask(sample_weight, mask, "float32", "sum")
+
+
+def global_seed_state() -> keras.Variable:
+    """What `keras.random` uses when given no seed. Making it must not use up one of Python's random numbers."""
+    before = random.getstate()
+    state = seed_generator.global_seed_generator().state
+    random.setstate(before)
+    return state
+
+
+def is_seed(variable: keras.Variable) -> bool:
+    return variable.name == "seed_generator_state"
+
+
+def batch_counter(optimizer: keras.Optimizer) -> keras.Variable:
+    """Under Keras's accumulation this counts batches, where `optimizer.iterations` counts updates."""
+    return optimizer._iterations
+
+
+@contextmanager
+def substituted(
+    pairs: Iterable[tuple[keras.Variable, tf.Variable]], optimizers: Iterable[keras.Optimizer]
+) -> Iterator[None]:
+    """Let each Keras variable stand for another TensorFlow variable, and the optimizers for the current strategy."""
+    optimizers = list(optimizers)
+    key_of = optimizers[0]._var_key if optimizers else id
+    with ExitStack() as stack:
+        aliases = {}
+        for variable, stand_in in pairs:
+            aliases[key_of(stand_in)] = key_of(variable)
+            stack.enter_context(patched(variable, _value=stand_in))
+
+        def known_key(variable: Any) -> Any:
+            return aliases.get(key_of(variable), key_of(variable))
+
+        for optimizer in optimizers:
+            strategy = tf.distribute.get_strategy()
+            stack.enter_context(patched(optimizer, _var_key=known_key, _distribution_strategy=strategy))
+        yield
+
+
+def array_inputs(adapter: DataAdapter) -> tuple[Any, int] | None:
+    """The checked and packed `(x, y, sample_weight)` of an adapter over arrays, and its batch size."""
+    if not isinstance(adapter, data_adapters.ArrayDataAdapter):
+        return None
+    return array_slicing.convert_to_sliceable(adapter._inputs, "tensorflow"), adapter.batch_size
+
+
+def start_adapter_at(adapter: DataAdapter, epoch: int) -> None:
+    """An adapter seeds its shuffle with this count."""
+    adapter._epoch = epoch

@@ -1,0 +1,160 @@
+"""What we need of TensorFlow that it does not make public."""
+
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+from unittest import mock
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+from tensorflow.compiler.xla.service import hlo_pb2
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.autograph.operators import control_flow as autograph_operators
+from tensorflow.python.client import pywrap_tf_session
+from tensorflow.python.data.ops import multi_device_iterator_ops
+from tensorflow.python.eager import context, record
+from tensorflow.python.framework import config as tf_config
+from tensorflow.python.framework import op_callbacks, ops
+from tensorflow.python.grappler import tf_optimizer
+from tensorflow.tsl.profiler.protobuf import xplane_pb2
+
+from trainer.internals.patching import patched
+
+determinism_enabled = tf_config.is_op_determinism_enabled
+disable_determinism = tf_config.disable_op_determinism
+tape_is_recording = record.could_possibly_record
+XSpace = xplane_pb2.XSpace
+HloProto = hlo_pb2.HloProto
+optimize_graph = tf_optimizer.OptimizeGraph
+
+
+def outside_strategy_scope() -> AbstractContextManager:
+    """Leave the caller's `strategy.scope()` for a while; TensorFlow has no public way out of one."""
+    graph = tf.compat.v1.get_default_graph()
+    # Each thread's stacks are made when they are first read.
+    _ = graph._distribution_strategy_stack, graph._variable_creator_stack
+    return patched(graph._thread_local, _distribution_strategy_stack=[], _variable_creator_stack=[])
+
+
+def own_collective_group(number: int) -> AbstractContextManager:
+    """Every MirroredStrategy would use the same group key, which TensorFlow ties to the first one's devices."""
+    return mock.patch.object(tf.distribute.MirroredStrategy, "_collective_key_base", 1000 * number)
+
+
+@contextmanager
+def watching_ops(callback: Callable[[str, tuple, dict[str, Any], tuple], None]) -> Iterator[None]:
+    """Call `callback(op type, inputs, attributes, outputs)` after each op that runs eagerly."""
+
+    def forward(
+        op: str,
+        inputs: tuple,
+        attributes: tuple,
+        outputs: tuple,
+        op_name: Any = None,
+        graph: tf.compat.v1.GraphDef = None,
+    ) -> None:
+        if graph is None:
+            callback(tf.compat.as_str(op), inputs, dict(zip(attributes[::2], attributes[1::2], strict=True)), outputs)
+
+    op_callbacks.add_op_callback(forward)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(forward)
+
+
+def autograph_loops(while_loop: Callable) -> AbstractContextManager:
+    """Have AutoGraph build its loops with this function."""
+    return patched(autograph_operators, while_loop=types.SimpleNamespace(while_loop=while_loop))
+
+
+def custom_gradient(function: Callable) -> Callable:
+    """`tf.custom_gradient`, whose registry would keep every graph alive. Here the op owns its gradient function."""
+
+    def differentiable(*inputs: tf.Tensor) -> Any:
+        outputs = tf.custom_gradient(function)(*inputs)
+        if tf.is_symbolic_tensor(first := tf.nest.flatten(outputs)[0]):
+            entry = ops._gradient_registry._registry[first.op.get_attr("_gradient_op_type").decode()]
+            first.op.owned_gradient = entry["type"]
+            owned: Any = weakref.ref(entry["type"])
+            entry["type"] = lambda *arguments: owned()(*arguments)
+        return outputs
+
+    return differentiable
+
+
+def xla_barrier(tensor: tf.Tensor) -> tf.Tensor:
+    """XLA computes `tensor` as written, and does not fold it into what reads it."""
+    return gen_xla_ops.xla_optimization_barrier([tensor])[0]
+
+
+def tensorflow_started() -> bool:
+    return context.context()._context_handle is not None
+
+
+def device_memory(device: str) -> int:
+    """Bytes that TensorFlow may use on a device. `list_local_devices` would make every GPU anew, visible or not."""
+    wanted = tf.DeviceSpec.from_string(device)
+    name = f"/device:{wanted.device_type}:{wanted.device_index}"
+    context.ensure_initialized()
+    listed = pywrap_tfe.TFE_ContextListDevices(context.context()._handle)
+    try:
+        names = [pywrap_tfe.TF_DeviceListName(listed, index) for index in range(pywrap_tfe.TF_DeviceListCount(listed))]
+        index = next(index for index, one in enumerate(names) if one.endswith(name))
+        return pywrap_tf_session.TF_DeviceListMemoryBytes(listed, index)
+    finally:
+        pywrap_tfe.TF_DeleteDeviceList(listed)
+
+
+def dealt(dataset: tf.data.Dataset, hands: int) -> tuple[Any, list[tf.data.Iterator]]:
+    """A dealer, and iterators on the host that get the dataset's elements in turn for as long as the dealer lives."""
+    dealer = multi_device_iterator_ops.OwnedMultiDeviceIterator(dataset, ["CPU:0"] * hands, prefetch_buffer_size=0)
+    return dealer, dealer._device_iterators
+
+
+def abort_collectives(message: str) -> None:
+    """Every collective of this process fails, also one that is waiting."""
+    context.context().abort_collective_ops(tf.errors.DEADLINE_EXCEEDED, message)
+
+
+def publish(key: str) -> bool:
+    """Into the store that the chief keeps for all workers."""
+    context.context().set_config_key_value(key, "yes")
+    return True
+
+
+def is_published(key: str) -> bool:
+    """Raises an `OpError` if it is not."""
+    return bool(context.context().get_config_key_value(key, timeout_in_ms=500))
+
+
+def session_config(passes: dict[str, bool]) -> Any:
+    """The `ConfigProto` that functions are optimised under, with these Grappler passes switched."""
+    config = context.context().config
+    options = config.graph_options.rewrite_options
+    for name, enabled in passes.items():
+        if name == "pruning":
+            options.disable_model_pruning = not enabled
+        else:
+            field = "common_subgraph_elimination" if name == "common_subexpressions" else name
+            setattr(options, field, options.ON if enabled else options.OFF)
+    return config
+
+
+@contextmanager
+def grappler_passes(passes: dict[str, bool]) -> Iterator[None]:
+    """`tf.config.optimizer` has no switch for common subexpressions, and cannot put a switch back to unset."""
+    config = session_config(passes)
+    config.allow_soft_placement = tf.config.get_soft_device_placement()
+    context.context().function_call_options = context.FunctionCallOptions(config_proto=config)
+    try:
+        yield
+    finally:
+        context.context().function_call_options = None
+
+
+def step_marker(step: int) -> AbstractContextManager:
+    """The profiler takes what runs inside for one step."""
+    return tf.profiler.experimental.Trace("train", step_num=step, _r=1)

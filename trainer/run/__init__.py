@@ -1,0 +1,1 @@
+"""One run, from start to record: its job, folder, resuming, signals and faults. Importing this loads no TensorFlow."""

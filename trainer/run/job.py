@@ -1,0 +1,65 @@
+"""What to train, as the command line and `trainer.fit` both describe it, and making that ready to run."""
+
+import random
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+
+from trainer.config.schema import Config
+from trainer.data.batches import Batches
+from trainer.devices import Devices
+from trainer.engine import identity
+from trainer.engine.prepared import Prepared
+from trainer.engine.progress import RunLength
+from trainer.engine.session import Session
+from trainer.engine.variables import optimizers_of
+from trainer.errors import BadInput
+from trainer.feeds import Feed, Position, feed_for
+from trainer.run import lengths
+
+
+@dataclass
+class Job:
+    """A compiled model, its data, and how long to train it."""
+
+    model: keras.Model
+    train: Batches
+    validation: Batches | None
+    length: RunLength
+    callbacks: list[keras.callbacks.Callback] = field(default_factory=list)
+    initial_epoch: int = 0
+    data_record: dict[str, Any] | None = None  # how raw files became inputs, to be saved with the model
+
+
+def prepare(config: Config, job: Job, devices: Devices, seed: int | None = None) -> Prepared:
+    seed = seed if seed is not None else config.seed
+    seed = devices.from_chief(_seed_from_keras(job.model) if seed is None else seed)
+    feed = feed_for(job.train, devices, seed)
+    feed.position = Position(passes=job.initial_epoch)
+    validation = feed_for(job.validation, devices) if job.validation else None
+    length = lengths.fitted(job.length, feed.endless, bool(validation and validation.endless))
+    for one in filter(None, (feed, validation)) if devices.workers > 1 else ():
+        _check_workers_read_alike(one, devices)
+    return Prepared(Session.of(job.model, devices, feed, config), feed, validation, length, seed, job.initial_epoch)
+
+
+def _seed_from_keras(model: keras.Model) -> int:
+    """Follows `keras.utils.set_random_seed`, without using up a number that a layer built later would have drawn.
+    It changes as the model trains, so that a loop of one-epoch calls does not repeat one order."""
+    twin = random.Random()
+    twin.setstate(random.getstate())
+    return twin.randrange(2**31) + sum(int(optimizer.iterations.numpy()) for optimizer in optimizers_of(model))
+
+
+def _check_workers_read_alike(feed: Feed, devices: Devices) -> None:
+    """Each takes its own rows of the same batches, unless the user's function has shared the data out."""
+    # Counting a batch's rows may be a collective, and later only the chief might ask.
+    rows = feed.batch_rows
+    if feed.user_sharded:
+        return
+    if not devices.agree([rows, identity.of_data(feed), feed.sharded or identity.of_tensors(feed.sample)]):
+        raise BadInput(
+            "The workers read different batches. Give each the whole data set and shuffle it with a seed, "
+            "or let the data function name worker and workers, and shard for itself."
+        )

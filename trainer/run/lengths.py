@@ -1,0 +1,35 @@
+"""How long a run is: by the config, by the arguments of `trainer.fit`, and by the data."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from trainer.config.schema import Train
+from trainer.engine.progress import RunLength
+from trainer.errors import BadInput
+
+DEFAULT_EPOCHS = 20
+
+
+def settled(train: Train, called_with: RunLength | None = None) -> RunLength:
+    """The config wins over a call's arguments. `train.steps` alone lifts the default number of epochs."""
+    asked, default = (called_with, 1) if called_with else (RunLength(DEFAULT_EPOCHS), DEFAULT_EPOCHS)
+    epochs = train.epochs or (None if train.steps and asked.epochs == default else asked.epochs)
+    return replace(asked, epochs=epochs, steps=train.steps)
+
+
+def amended(train: Train, overrides: Sequence[str]) -> Train:
+    """On resuming, a new length takes the place of the old one, whichever key gave that."""
+    given = {override.partition("=")[0] for override in overrides} & {"train.epochs", "train.steps"}
+    if given == {"train.epochs"}:
+        return replace(train, steps=None)
+    return replace(train, epochs=None) if given == {"train.steps"} else train
+
+
+def fitted(length: RunLength, endless: bool, endless_validation: bool) -> RunLength:
+    if endless and length.steps_per_epoch is None:
+        if length.steps is None:
+            raise BadInput("The data never ends, so an epoch has no length. Set steps_per_epoch or train.steps.")
+        length = replace(length, steps_per_epoch=length.steps)
+    if endless_validation and length.validation_steps is None:
+        raise BadInput("The validation data never ends. Set validation_steps.")
+    return length
