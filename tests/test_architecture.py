@@ -15,7 +15,8 @@ LAYERS = [
     {"run"},
     {"inference", "diagnostics"},
     {"reports"},
-    {"tuning", "storage"},
+    {"tuning"},
+    {"storage"},
     {"engine"},
     {"compilation", "feeds"},
     {"models"},
@@ -23,7 +24,7 @@ LAYERS = [
     {"devices"},
     {"config"},
     {"internals"},
-    {"errors"},
+    {"errors", "aliases"},
 ]
 # Nor do these use each other, though the order would let them.
 APART = {"inference": {"tuning"}, "reports": {"feeds", "data"}}

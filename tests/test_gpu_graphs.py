@@ -7,6 +7,7 @@ from support import *
 
 from trainer.compilation.plan import Plan
 from trainer.devices import Devices, hardware, setup
+from trainer.feeds import resident
 
 
 def traced(model, plan, overrides=(), data=None):
@@ -88,3 +89,13 @@ def test_a_block_is_one_xla_program_wherever_it_starts_and_however_long_it_is():
     first = hlo(1)
     ready.feed.advance(2, 2)
     assert hlo(3) == first
+
+
+@pytest.mark.parametrize("kind", ["uint8", "int16", "uint32"])
+def test_xla_can_unpack_the_words_that_a_gpu_keeps_small_integers_in(kind):
+    x, like = np.arange(35, dtype=kind).reshape(7, 5), tf.TensorSpec([2, 5], kind)
+    # With no GPU here, the words stay on the CPU.
+    unpack = tf.function(lambda words, rows: resident.gather(words, rows, like, "GPU:0"), jit_compile=True)
+    words = resident.store(tf.constant(x), "GPU:0")
+    assert words.dtype == tf.int64
+    np.testing.assert_array_equal(unpack(words, tf.constant([6, 1], tf.int64)), x[[6, 1]])

@@ -90,7 +90,15 @@ def test_arrays_of_every_type_and_width_are_gathered_on_the_gpu():
 def test_streams_accumulation_and_short_batches_give_keras_s_answer(gpus):
     from test_fit_inputs import ARGUMENTS, optional_input, ragged, strings
 
-    for name in ("validation_split", "class_weight", "dataset", "unknown_length", "generator", "py_dataset"):
+    for name in (
+        "validation_split",
+        "class_weight",
+        "dataset",
+        "unknown_length",
+        "generator",
+        "py_dataset",
+        "py_dataset_workers",
+    ):
         assert_like_keras(classifier, lambda name=name: {"epochs": 2} | ARGUMENTS[name](), [*XLA, *mirrored(gpus)])
     for case in (strings, ragged, optional_input):
         assert_like_keras(lambda case=case: case()[0], lambda case=case: case()[1], [*GRAPH, *mirrored(gpus)])

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from trainer.aliases import UserData
 from trainer.errors import BadInput
 
 if TYPE_CHECKING:
@@ -23,17 +24,17 @@ def start(overrides: Sequence[str] = ()) -> None:
 
 def fit(
     model: "keras.Model",
-    x: Any = None,
-    y: Any = None,
+    x: UserData = None,
+    y: UserData = None,
     batch_size: int | None = None,
     epochs: int = 1,
     verbose: int | str = "auto",
     callbacks: Any = None,
     validation_split: float = 0.0,
-    validation_data: Any = None,
+    validation_data: UserData = None,
     shuffle: bool = True,
     class_weight: dict[int, float] | None = None,
-    sample_weight: Any = None,
+    sample_weight: UserData = None,
     initial_epoch: int = 0,
     steps_per_epoch: int | None = None,
     validation_steps: int | None = None,

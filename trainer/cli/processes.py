@@ -10,8 +10,8 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from multiprocessing.context import SpawnProcess
 from types import FrameType
-from typing import Any
 
 import psutil
 
@@ -60,7 +60,7 @@ def _run(environments: list[dict[str, str]], function: Callable[..., int], argum
     return next((code if code > 0 else 128 - code for child in children if (code := child.exitcode)), 0)
 
 
-def _wait_for(children: list[Any]) -> None:
+def _wait_for(children: list[SpawnProcess]) -> None:
     """When a worker fails, the others' watchdogs end them. A frozen one has no watchdog running, so it is killed."""
     while running := [child for child in children if child.is_alive()]:
         multiprocessing.connection.wait([child.sentinel for child in running], timeout=1)
@@ -69,11 +69,11 @@ def _wait_for(children: list[Any]) -> None:
                 child.kill()
 
 
-def run_in_child(function: Callable[..., int], *arguments: Any) -> int:
+def run_in_child(function: Callable[..., int], *arguments: object) -> int:
     return _run([{}], function, arguments)
 
 
-def run_local_workers(count: int, function: Callable[..., int], *arguments: Any) -> int:
+def run_local_workers(count: int, function: Callable[..., int], *arguments: object) -> int:
     with ExitStack() as stack:
         sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         cluster = {"worker": [f"127.0.0.1:{one.getsockname()[1]}" for one in sockets]}

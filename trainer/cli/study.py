@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from trainer.aliases import Record
 from trainer.cli import hydra_app, quiet
 from trainer.compilation.plan import Plan
 from trainer.config.schema import Config
@@ -35,7 +36,7 @@ def _prepared(config: Config) -> Iterator["Prepared"]:
         yield prepare(config, job_of(config, devices), devices)
 
 
-def _save(config: Config, command: str, report: dict[str, Any], markdown: str, texts: dict[str, str]) -> None:
+def _save(config: Config, command: str, report: Record, markdown: str, texts: dict[str, str]) -> None:
     from trainer.reports.events import EventFile
 
     folder = Path(config.run_dir or f"{new_path(config)}-{command}").expanduser()
@@ -94,7 +95,7 @@ def tune(arguments: list[str]) -> None:
     _save(config, "tune", report, announcements.trials_markdown(trials), {})
 
 
-def _in_fresh_process(config: Config, plan: Plan, settings: dict[str, Any]) -> "Trial":
+def _in_fresh_process(config: Config, plan: Plan, settings: Record) -> "Trial":
     changed = replace(config, compile=replace(config.compile, **settings))
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         trial = pool.submit(_time_alone, changed, plan).result()

@@ -26,7 +26,7 @@ class Sweep(Callback):
     folder: ClassVar[Path | None] = None
     failures: ClassVar[int] = 0
 
-    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+    def on_multirun_start(self, config: DictConfig, **_: object) -> None:
         Sweep.folder = Path(config.hydra.sweep.dir)
 
 

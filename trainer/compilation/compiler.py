@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from trainer.aliases import Nest
 from trainer.compilation import blockers, control_flow, precision, rewrites
 from trainer.compilation.plan import Plan, Reach
 from trainer.devices import HOST, Devices, cudnn
@@ -23,7 +24,7 @@ class Compiler:
         self.model, self.plan, self.target = model, plan, target
         self.uses_cudnn = not plan.model_in_xla and cudnn.runs(model, devices.names[0])
         self.autograph = False
-        self.rewritten: rewrites.Record = defaultdict(set)
+        self.rewritten: rewrites.Replaced = defaultdict(set)
 
     def region(self, function: Callable, *reaches: Reach) -> Callable:
         """`function` as one XLA program if the plan has one of these reaches, and otherwise as it is."""
@@ -56,8 +57,8 @@ class Compiler:
             yield
 
     def _lookup(
-        self, layer: keras.layers.Embedding, call: Callable, inputs: tf.Tensor, *more: Any, **named: Any
-    ) -> Any:
+        self, layer: keras.layers.Embedding, call: Callable, inputs: tf.Tensor, *more: object, **named: object
+    ) -> tf.Tensor:
         if more or named.get("reverse") or not isinstance(inputs, tf.Tensor):
             return call(inputs, *more, **named)
         ids = tf.cast(inputs, tf.int64)
@@ -80,7 +81,7 @@ class Entry:
         self.compiler = compiler
         self.traces = 0
 
-        def traced(*arguments: Any) -> Any:
+        def traced(*arguments: Nest) -> Nest:
             with compiler.tracing():
                 result = function(*arguments)
             self.traces += not tf.executing_eagerly()
@@ -89,7 +90,7 @@ class Entry:
         self._make = lambda: traced if compiler.plan.run_eagerly else _tf_function(traced, jit_compile)
         self.function: Any = self._make()
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: Nest) -> Nest:
         try:
             with self.compiler.running():
                 return self._with_autograph_if_needed(lambda: self.function(*arguments))
@@ -98,11 +99,11 @@ class Entry:
                 raise refusal from None
             raise
 
-    def trace(self, *arguments: Any) -> tf.types.experimental.ConcreteFunction:
+    def trace(self, *arguments: Nest) -> tf.types.experimental.ConcreteFunction:
         """The concrete function, without running it."""
         return self._with_autograph_if_needed(lambda: self.function.get_concrete_function(*arguments))
 
-    def _with_autograph_if_needed(self, attempt: Callable) -> Any:
+    def _with_autograph_if_needed(self, attempt: Callable) -> Nest:
         """Converting is slow and most models do without, so it waits for a trace to fail. That ran no op yet."""
         try:
             return attempt()
@@ -117,7 +118,7 @@ class Entry:
         return self._with_autograph_if_needed(attempt)
 
 
-def variable_outside_trace(value: Any, **options: Any) -> tf.Variable:
+def variable_outside_trace(value: tf.Tensor | float, **options: object) -> tf.Variable:
     """Call it inside `tf.init_scope`. A `tf.function` that sees a variable being made traces a second time."""
     return tf.Variable(value, trainable=False, experimental_enable_variable_lifting=False, **options)
 

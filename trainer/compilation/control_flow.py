@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from trainer.aliases import Nest
 from trainer.internals import keras_private, tf_private
 from trainer.internals.patching import patched
 
@@ -31,7 +32,7 @@ def converted(model: keras.Model, loop_limit: int | None) -> Iterator[None]:
         yield
 
 
-def _bounded_loop(limit: int, test: Callable, body: Callable, start: Any, **options: Any) -> Any:
+def _bounded_loop(limit: int, test: Callable, body: Callable, start: Nest, **options: Any) -> Nest:
     """XLA keeps each iteration for the gradient, in room that it sets aside beforehand. A loop that is cut short
     gives NaN, which stops the run."""
     options.pop("return_same_structure")
@@ -43,7 +44,7 @@ def _bounded_loop(limit: int, test: Callable, body: Callable, start: Any, **opti
     return tf.nest.map_structure(lambda x: x + tf.cast(poison, x.dtype) if _is_float(x) else x, results)
 
 
-def _is_float(value: Any) -> bool:
+def _is_float(value: Nest) -> bool:
     return isinstance(value, tf.Tensor) and value.dtype.is_floating
 
 
@@ -53,7 +54,7 @@ def user_code(model: keras.Model) -> list[tuple[object, str]]:
     return [(owner, hook) for owner in owners for hook in HOOKS if _is_users(getattr(owner, hook, None))]
 
 
-def _is_users(function: Any) -> bool:
+def _is_users(function: object) -> bool:
     return inspect.isroutine(function) and (function.__module__ or "").split(".")[0] not in ("keras", "tensorflow")
 
 

@@ -2,7 +2,8 @@
 
 from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
-from typing import Any
+
+from trainer.aliases import Record
 
 
 class Reach(StrEnum):
@@ -113,11 +114,11 @@ class Plan:
         pins = [f"compile.{key}={value}" for key, value in chosen.items() if value]
         return [f"compile={compile_group(self.run_eagerly, self.jit_compile)}", *pins]
 
-    def measured(self) -> dict[str, Any]:
+    def measured(self) -> Record:
         """The choices that tuning makes, in a form that JSON keeps."""
         return {key: asdict(self)[key] for key in ("xla_reach", "rewrites", "precision")}
 
-    def with_measured(self, choices: dict[str, Any]) -> "Plan":
+    def with_measured(self, choices: Record) -> "Plan":
         return replace(
             self, xla_reach=choices["xla_reach"], rewrites=tuple(choices["rewrites"]), precision=choices["precision"]
         )

@@ -2,10 +2,10 @@
 
 import itertools
 from dataclasses import replace
-from typing import Any
 
 import keras
 
+from trainer.aliases import Json
 from trainer.compilation import guessing, legality, rewrites
 from trainer.compilation.legality import Situation
 from trainer.compilation.plan import Plan, Precision, Reach
@@ -119,7 +119,7 @@ class PlanSpace:
         plans = [self._plan(reach, precision) for reach in reaches for precision in self._lower_precisions()]
         return [plan for plan in plans if not self.ruled_out(plan)]
 
-    def recognised(self, choices: Any) -> Plan | None:
+    def recognised(self, choices: Json) -> Plan | None:
         """The plan that stored `choices` describe, if it is one that could have been chosen here."""
         try:
             plan = self.base.with_measured(choices)

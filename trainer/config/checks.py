@@ -1,8 +1,8 @@
 """Values and pairs of values that the types alone do not rule out. `compilation/legality.py` judges plans."""
 
 from dataclasses import asdict
-from typing import Any
 
+from trainer.aliases import Json
 from trainer.config import schema
 from trainer.config.schema import Config
 from trainer.errors import BadInput, suggest
@@ -55,7 +55,7 @@ def check(config: Config) -> None:
             raise BadInput(message)
 
 
-def _check_value(key: str, value: Any) -> None:
+def _check_value(key: str, value: Json) -> None:
     number = isinstance(value, int | float) and not isinstance(value, bool)
     choices = (CHOICES | BUILT_IN_CHOICES).get(key)
     if choices and value not in choices:
@@ -71,7 +71,7 @@ def _check_value(key: str, value: Any) -> None:
         raise BadInput(f"{key}={value} must hold whole numbers above 0.")
 
 
-def _check_rewrites(rewrites: Any) -> None:
+def _check_rewrites(rewrites: Json) -> None:
     if not isinstance(rewrites, bool | list | None):
         raise BadInput(f"compile.rewrites={rewrites} must be true, false or a list such as [{schema.REWRITES[0]}].")
     for name in rewrites if isinstance(rewrites, list) else ():
@@ -79,7 +79,7 @@ def _check_rewrites(rewrites: Any) -> None:
             raise BadInput(f"compile.rewrites: {name} is not known. {suggest(str(name), schema.REWRITES)}")
 
 
-def _pairs(config: Config) -> list[tuple[Any, str]]:
+def _pairs(config: Config) -> list[tuple[object, str]]:
     distribute = config.distribute
     clips = [key for key in ("clipnorm", "clipvalue", "global_clipnorm") if config.optimizer.get(key)]
     return [

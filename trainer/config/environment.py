@@ -3,13 +3,14 @@
 import os
 import re
 from collections.abc import Callable
-from typing import Any
+
+from trainer.aliases import Json
 
 SECRET_NAME = re.compile(r"TOKEN|SECRET|PASS(WORD|WD|PHRASE)|CREDENTIAL|AUTH|(^|_)(API)?KEY($|_)|_(URL|URI|DSN)$", re.I)
 SHORTEST_SECRET = 6  # a shorter value, such as "true", would match ordinary settings
 
 
-def map_text(function: Callable[[str], str], value: Any) -> Any:
+def map_text(function: Callable[[str], str], value: Json) -> Json:
     if isinstance(value, dict):
         return {key: map_text(function, item) for key, item in value.items()}
     if isinstance(value, list):
@@ -17,7 +18,7 @@ def map_text(function: Callable[[str], str], value: Any) -> Any:
     return function(value) if isinstance(value, str) else value
 
 
-def without_secrets(value: Any) -> Any:
+def without_secrets(value: Json) -> Json:
     """Each secret becomes the interpolation that reads it from the environment again."""
     secrets = {
         text: name for name, text in os.environ.items() if SECRET_NAME.search(name) and len(text) >= SHORTEST_SECRET
@@ -28,6 +29,6 @@ def without_secrets(value: Any) -> Any:
     return map_text(lambda text: pattern.sub(lambda found: f"${{oc.env:{secrets[found[0]]}}}", text), value)
 
 
-def as_literal(value: Any) -> Any:
+def as_literal(value: Json) -> Json:
     """A saved config is resolved already, so a `${` in it is only text, unless it stands for a secret."""
     return map_text(lambda text: re.sub(r"\$\{(?!oc\.env:)", r"\\${", text), value)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import hydra
 import yaml
@@ -17,6 +17,7 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from trainer.aliases import Record
 from trainer.config.checks import check
 from trainer.config.environment import as_literal
 from trainer.config.schema import Config, flatten
@@ -66,7 +67,7 @@ def typed(composed: DictConfig) -> Config:
     return config
 
 
-def amend(saved: dict[str, Any], overrides: Sequence[str]) -> Config:
+def amend(saved: Record, overrides: Sequence[str]) -> Config:
     """A run's saved config with more overrides, which mean what they do on the command line."""
     store = ConfigStore.instance()
     picked = {override.partition("=")[0] for override in overrides}

@@ -99,6 +99,8 @@ class Profile:
 
 @dataclass
 class Config:
+    """Everything that a run is asked to do."""
+
     model: Any = field(default_factory=dict)
     data: Any = field(default_factory=dict)
     optimizer: Any = field(default_factory=dict)

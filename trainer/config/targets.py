@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from trainer.aliases import Json, Record
 from trainer.errors import BadInput, suggest
 
 
@@ -44,12 +45,12 @@ def _signature(target: Callable) -> inspect.Signature:
     return inspect.signature(target.__init__ if inspect.isclass(target) else target)
 
 
-def takes(node: dict[str, Any], name: str) -> bool:
+def takes(node: Record, name: str) -> bool:
     """Whether the node's `_target_` names this parameter, and the node leaves it open."""
     return name not in node and name in _signature(resolve(node["_target_"])).parameters
 
 
-def build(node: Any, **offered: Any) -> Any:
+def build(node: Json, **offered: object) -> Any:
     """Call each `_target_` in `node` with the keys beside it. The outermost also gets what it names of `offered`."""
     if isinstance(node, list):
         return [build(item) for item in node]

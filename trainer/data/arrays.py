@@ -5,13 +5,13 @@ import math
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
 
 import keras
 import numpy as np
 
+from trainer.aliases import UserData
 from trainer.data import paths, sequences
-from trainer.data.examples import Description, Examples, is_one_hot, require_finite, split, task_of
+from trainer.data.examples import Description, Examples, Inputs, is_one_hot, require_finite, split, task_of
 from trainer.errors import BadInput, suggest
 
 IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -96,8 +96,8 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
 
 
 def from_arrays(
-    train: Any,
-    test: Any,
+    train: UserData,
+    test: UserData,
     fraction: float,
     seed: int | None,
     task: str | None = None,
@@ -126,7 +126,7 @@ def from_arrays(
     return Examples(splits[0], splits[1] if len(splits) > 1 else None, description)
 
 
-def as_inputs(x: Any, name: str) -> np.ndarray:
+def as_inputs(x: UserData, name: str) -> np.ndarray:
     if sequences.is_ragged(x):
         return sequences.as_object_array(x)
     x = np.asarray(x)
@@ -139,7 +139,7 @@ def as_inputs(x: Any, name: str) -> np.ndarray:
     return x[:, None] if x.ndim == 1 else x
 
 
-def _checked(part: Any, name: str) -> tuple[np.ndarray, ...]:
+def _checked(part: UserData, name: str) -> tuple[np.ndarray, ...]:
     x, *rest = as_inputs(part[0], f"The {name} x"), *map(np.asarray, part[1:])
     for array in rest:
         if array.shape[:1] != x.shape[:1]:
@@ -176,7 +176,7 @@ def _describe_labels(
     return Description([], max(int(every.max()) + 1, 2), task), [y.astype("int32") for y in parts]
 
 
-def read_inputs(path: Path, description: Description | None) -> tuple[Any, dict[str, list]]:
+def read_inputs(path: Path, description: Description | None) -> tuple[Inputs, dict[str, list]]:
     """Inputs to predict on, and columns that tell the rows apart."""
     if path.suffix.lower() in (".npz", ".npy"):
         arrays = read_npz(path)

@@ -9,11 +9,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from trainer.aliases import Batch, Nest, Rows, UserData
 from trainer.devices import Devices, on_host
 from trainer.errors import BadInput
-
-Nest = Any  # a tensor, or tuples and dicts of them, with None for an optional input that is absent
-Batch = Nest  # `x`, `(x, y)` or `(x, y, sample_weight)`
 
 
 @dataclass
@@ -54,6 +52,7 @@ class Stream:
     restarts: bool = True  # a generator does not: it can only go on
     replays: bool = False  # every pass is the same dataset, whose order depends on how often it was iterated
     hooks: EpochHooks | None = None
+    reads_ahead: bool = True  # batches may be taken from it in the background, at any time
     in_memory: bool = False  # so a pass is cheap, and opening one changes nothing
     sharded: bool = False  # a batch holds this worker's rows alone
     user_sharded: bool = False  # and the user's data function chose them
@@ -88,7 +87,7 @@ def shuffled(rows: int, seed: int | None, passes: int) -> np.ndarray:
     return np.arange(rows) if seed is None else np.random.default_rng([seed, passes]).permutation(rows)
 
 
-def leaves_of(nest: Nest) -> list[Any]:
+def leaves_of(nest: Nest) -> list[tf.Tensor]:
     return [leaf for leaf in tf.nest.flatten(nest) if leaf is not None]
 
 
@@ -96,14 +95,14 @@ def map_present(function: Callable, nest: Nest) -> Nest:
     return tf.nest.map_structure(lambda leaf: None if leaf is None else function(leaf), nest)
 
 
-def rows_of(batch: Batch) -> Any:
+def rows_of(batch: Batch) -> Rows:
     """An int where the shape is known. An op would take the whole array to the GPU, to learn its length."""
     leaf = leaves_of(batch)[0]
     return keras.ops.shape(leaf)[0] if leaf.shape[0] is None else leaf.shape[0]
 
 
 def first_rows(batch: Batch, count: int) -> Batch:
-    def cut(leaf: Any) -> Any:
+    def cut(leaf: tf.Tensor) -> tf.Tensor:
         if isinstance(leaf, tf.SparseTensor):
             return tf.sparse.slice(leaf, [0] * leaf.shape.rank, [count, *leaf.dense_shape[1:]])
         return leaf[:count] if leaf.shape.rank else leaf
@@ -115,7 +114,7 @@ def first_rows(batch: Batch, count: int) -> Batch:
 def blank(spec: Nest, rows: int) -> Batch:
     """A batch of zeros."""
 
-    def zeros(one: Any) -> Any:
+    def zeros(one: tf.TypeSpec) -> Nest:
         if isinstance(one, tf.OptionalSpec):
             return tf.experimental.Optional.empty(None)
         if isinstance(one, tf.SparseTensorSpec):
@@ -146,11 +145,11 @@ class _Borrowed:
     def __init__(self, array: np.ndarray) -> None:
         self._array = array
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: object = None, copy: object = None) -> np.ndarray:
         return self._array
 
 
-def _tensor(array: Any) -> Any:
+def _tensor(array: UserData) -> tf.Tensor:
     if isinstance(array, np.ndarray) and array.dtype.kind in "biuf":
         array = array.astype(keras.config.floatx(), copy=False) if array.dtype.kind == "f" else array
         return tf.constant(_Borrowed(array))

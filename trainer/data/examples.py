@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+import tensorflow as tf
 
+from trainer.aliases import Record
 from trainer.errors import BadInput
 
+Inputs: TypeAlias = "np.ndarray | tf.data.Dataset"  # to predict on
 # Integer targets with more distinct values than this are taken for amounts, unless `data.task` says otherwise.
 MAX_CLASSES = 1000
 
@@ -26,11 +29,13 @@ class Description:
     variance: Any = None
     class_names: list[str] | None = None
     source: str = "arrays"  # the module that reads raw files of this kind
-    encoding: dict[str, Any] = field(default_factory=dict)  # that module's own record of how
+    encoding: Record = field(default_factory=dict)  # that module's own record of how
 
 
 @dataclass
 class Examples:
+    """A source's splits, before they are cut into batches."""
+
     train: Any  # a tuple of arrays, a `tf.data.Dataset` of batches, or something with `batched(batch_size, shuffle)`
     validation: Any
     description: Description | None  # None if it is for the user's own model to know

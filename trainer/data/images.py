@@ -1,15 +1,16 @@
 """A folder of images per class, read from disk as they are needed."""
 
 import zlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from trainer.aliases import Nest
 from trainer.data import paths
 from trainer.data.batches import Stream, own_rows
-from trainer.data.examples import Description, Examples, split
+from trainer.data.examples import Description, Examples, Inputs, split
 from trainer.devices import HOST, Devices
 from trainer.errors import BadInput
 
@@ -20,7 +21,7 @@ PARALLEL = tf.data.AUTOTUNE
 
 def image_folder(
     path: str,
-    size: Any,
+    size: int | list[int],
     channels: int,
     augment: bool,
     validation_fraction: float,
@@ -45,7 +46,7 @@ def image_folder(
     if not devices.agree(zlib.crc32(ascii([file.removeprefix(str(folder)) for file in files]).encode())):
         raise BadInput(f"The workers see different images in {folder}. Give each of them the whole folder.")
     _check_readable(files, devices)
-    description = Description(shape, len(by_class), "classification", class_names=list(by_class), source="images")
+    description = Description([*shape], len(by_class), "classification", class_names=list(by_class), source="images")
     description.mean, description.variance = 127.5, 64.0**2
     train, validation = split(len(files), validation_fraction, seed)
     return Examples(
@@ -69,7 +70,7 @@ def _pixels(contents: tf.Tensor) -> tf.Tensor:
     return tf.ensure_shape(tf.io.decode_image(contents, channels=3, expand_animations=False), [None, None, 3])
 
 
-def decode(contents: tf.Tensor, shape: list[Any]) -> tf.Tensor:
+def decode(contents: tf.Tensor, shape: list[int]) -> tf.Tensor:
     """Pixels from 0 to 255."""
     image = tf.image.resize(_pixels(contents), shape[:2])
     return tf.image.rgb_to_grayscale(image) if shape[2] == 1 else image
@@ -94,8 +95,16 @@ def _check_readable(files: np.ndarray, devices: Devices = HOST) -> None:
 
 
 class ImageFiles:
+    """Files and their labels, decoded as each batch needs them."""
+
     def __init__(
-        self, files: np.ndarray, labels: np.ndarray, shape: list[Any], seed: int | None, augment: bool, devices: Devices
+        self,
+        files: np.ndarray,
+        labels: np.ndarray,
+        shape: list[int],
+        seed: int | None,
+        augment: bool,
+        devices: Devices,
     ) -> None:
         self._devices = devices
         self._files, self._labels, self._shape, self._seed, self._augment = files, labels, shape, seed or 0, augment
@@ -123,20 +132,24 @@ class ImageFiles:
         return tf.image.stateless_random_crop(padded, self._shape, seed + 1)
 
 
-def read_inputs(path: Path, description: Description) -> tuple[Any, dict[str, list]]:
+def _shape_of(description: Description) -> list[int]:
+    return list(filter(None, description.input_shape))
+
+
+def read_inputs(path: Path, description: Description) -> tuple[Inputs, dict[str, list]]:
     files = _images_in(path) if path.is_dir() else [str(path)]
     if not files:
         raise BadInput(f"{path} holds no images. They must end in {', '.join(SUFFIXES)}.")
     _check_readable(np.array(files))
-    images = ImageFiles(np.array(files), np.zeros(len(files)), description.input_shape, 0, False, HOST)
+    images = ImageFiles(np.array(files), np.zeros(len(files)), _shape_of(description), 0, False, HOST)
     return images.batched(64, shuffle=False).open_pass(0), {"file": files}
 
 
-def serving_inputs(description: Description) -> tuple[Any, Any]:
+def serving_inputs(description: Description) -> tuple[Nest, Callable]:
     """The exported model's signature, and the function that turns it into the model's input."""
 
     def preprocess(files: tf.Tensor) -> tf.Tensor:
-        shape = description.input_shape
+        shape = _shape_of(description)
         return tf.map_fn(lambda contents: decode(contents, shape), files, fn_output_signature=tf.TensorSpec(shape))
 
     return tf.TensorSpec([None], tf.string, "image_bytes"), preprocess

@@ -3,18 +3,18 @@
 import inspect
 import itertools
 import random
-from typing import Any
 
 import keras
 import tensorflow as tf
 
+from trainer.aliases import UserData
 from trainer.data.batches import Arrays, Batches, Stream
 from trainer.devices import on_host
 from trainer.errors import BadInput
 from trainer.internals import keras_private
 
 
-def adapted(x: Any, shuffle: bool = False, **arguments: Any) -> Batches:
+def adapted(x: UserData, shuffle: bool = False, **arguments: UserData) -> Batches:
     """`arguments` are `Model.fit`'s about data: y, sample_weight, class_weight, batch_size and steps_per_epoch."""
     leaves = keras.tree.flatten(x) if keras.tree.is_nested(x) or hasattr(x, "shape") else []
     if any(getattr(leaf, "shape", (1,))[:1] == (0,) for leaf in leaves):
@@ -25,10 +25,14 @@ def adapted(x: Any, shuffle: bool = False, **arguments: Any) -> Batches:
         packed, batch_size = keras_private.array_inputs(adapter) or (None, 0)
         if batch_size and not any(isinstance(leaf, tf.SparseTensor) for leaf in keras.tree.flatten(packed)):
             return Arrays.of(packed, batch_size, shuffle)
-        return _stream(x, adapter)
+        stream = _stream(x, adapter)
+    # A PyDataset's workers stop between epochs, and a read at that moment fails if the pass is not over.
+    threaded = isinstance(x, keras.utils.PyDataset) and (x.workers > 1 or x.use_multiprocessing)
+    stream.reads_ahead = not (threaded and (arguments.get("steps_per_epoch") or stream.steps is None))
+    return stream
 
 
-def _stream(x: Any, adapter: keras_private.DataAdapter) -> Stream:
+def _stream(x: UserData, adapter: keras_private.DataAdapter) -> Stream:
     dataset = adapter.get_tf_dataset()
     if not isinstance(dataset, tf.data.Dataset):
         raise BadInput("The dataset is distributed already. Pass the tf.data.Dataset itself, with global batches.")

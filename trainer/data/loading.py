@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from trainer.aliases import UserData
 from trainer.config import targets
 from trainer.config.schema import Config
 from trainer.data import arrays, sharded
@@ -38,11 +39,11 @@ def load(config: Config, trained_on: Description | None = None, devices: Devices
         return sharded.described_alike(examples, lambda agreed: _from_users_function(found, config, agreed), devices)
 
 
-def _is_stream(part: Any) -> bool:
+def _is_stream(part: UserData) -> bool:
     return isinstance(part, tf.data.Dataset | keras.utils.PyDataset) or inspect.isgenerator(part)
 
 
-def _from_users_function(found: Any, config: Config, trained_on: Description | None) -> Examples:
+def _from_users_function(found: UserData, config: Config, trained_on: Description | None) -> Examples:
     if isinstance(found, dict) and "train" in found:
         train, validation = found["train"], found.get("validation", found.get("test"))
     elif isinstance(found, tuple) and len(found) == 2 and (_is_stream(found[0]) or _are_splits(found)):
@@ -65,7 +66,7 @@ def _are_splits(found: tuple) -> bool:
     return isinstance(found[0], tuple) and (found[1] is None or isinstance(found[1], tuple) or _is_stream(found[1]))
 
 
-def _describe_stream(stream: Any, config: Config) -> Description | None:
+def _describe_stream(stream: UserData, config: Config) -> Description | None:
     spec = getattr(stream, "element_spec", None)
     if not (isinstance(spec, tuple) and len(spec) > 1 and all(isinstance(one, tf.TensorSpec) for one in spec)):
         return None
@@ -90,7 +91,7 @@ def _describe_stream(stream: Any, config: Config) -> Description | None:
     return description
 
 
-def batched(examples: Examples, part: Any, batch_size: int | None, shuffle: bool, devices: Devices) -> Batches:
+def batched(examples: Examples, part: UserData, batch_size: int | None, shuffle: bool, devices: Devices) -> Batches:
     """`part` is `examples.train` or `examples.validation`, and `batch_size` is over all workers."""
     if examples.user_sharded and batch_size:
         start, end = devices.worker_bounds(batch_size)

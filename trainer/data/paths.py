@@ -1,12 +1,11 @@
 """Finding the user's files."""
 
 from pathlib import Path
-from typing import Any
 
 from trainer.errors import BadInput
 
 
-def existing(path: Any, folder: bool = False) -> Path:
+def existing(path: object, folder: bool = False) -> Path:
     found = Path(str(path)).expanduser()
     if not found.exists():
         raise BadInput(f"{found} does not exist. Check the path; it is taken from the folder that you run in.")

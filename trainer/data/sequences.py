@@ -1,10 +1,9 @@
 """Token sequences of varying length, padded to a few lengths so that XLA compiles a few times."""
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 
+from trainer.aliases import UserData
 from trainer.data.batches import Stream
 from trainer.data.examples import Description, Examples
 from trainer.devices import on_host
@@ -14,14 +13,14 @@ SHORTEST_BUCKET = 8
 MAX_BUCKETS = 6
 
 
-def is_ragged(x: Any) -> bool:
+def is_ragged(x: UserData) -> bool:
     if isinstance(x, tf.RaggedTensor):
         return True
     listed = isinstance(x, list) or (isinstance(x, np.ndarray) and x.dtype == object)
     return listed and len({len(row) if hasattr(row, "__len__") else None for row in x}) > 1
 
 
-def as_object_array(x: Any) -> np.ndarray:
+def as_object_array(x: UserData) -> np.ndarray:
     rows = [np.asarray(row) for row in (x.numpy() if isinstance(x, tf.RaggedTensor) else x)]
     if any(row.ndim != 1 or (row.size and (row.dtype.kind not in "iu" or row.min() < 1)) for row in rows):
         raise BadInput("Sequences of varying length must hold token ids from 1 up, since 0 pads them.")

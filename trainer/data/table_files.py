@@ -9,7 +9,6 @@ import tempfile
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import duckdb
 import numpy as np
@@ -25,7 +24,7 @@ NUMBERS = {"point": NUMBER.format(mark=".", group=","), "comma": NUMBER.format(m
 MOSTLY = 0.8
 
 
-def key(name: Any) -> str:
+def key(name: object) -> str:
     """Columns match whatever their letter case, spacing or way of saving accents."""
     return " ".join(unicodedata.normalize("NFC", str(name)).lower().split())
 
@@ -39,6 +38,8 @@ class Text:
 
 
 class TableFile:
+    """A CSV or Parquet file, read through DuckDB a column at a time."""
+
     def __init__(self, path: Path, encoding: str, decimal: str | None) -> None:
         self.path, self._decimal = path, decimal
         # Extensions would be downloaded on demand, and a path must never reach the network.
@@ -57,7 +58,7 @@ class TableFile:
         if repeated := [name for name in self.names if keys.count(key(name)) > 1]:
             raise BadInput(f"{path} has two columns named {repeated[0]}. Rename one.")
 
-    def _one(self, query: str, *parameters: Any) -> tuple:
+    def _one(self, query: str, *parameters: object) -> tuple:
         return self._db.execute(query, parameters).fetchall()[0]
 
     def _load_parquet(self) -> list[str]:
@@ -113,10 +114,10 @@ class TableFile:
         picked = [f"{_tidied(cell)} AS c{n}" for n, cell in enumerate(cells)]
         self._db.execute(f"CREATE TABLE cells AS SELECT {', '.join(picked)} FROM {source}")
 
-    def _row_where(self, condition: str, *parameters: Any) -> int | None:
+    def _row_where(self, condition: str, *parameters: object) -> int | None:
         return self._one(f"SELECT min(rowid) + 1 FROM cells WHERE {condition}", *parameters)[0]
 
-    def find(self, name: Any) -> str:
+    def find(self, name: object) -> str:
         for own in self.names:
             if key(own) == key(name):
                 return own

@@ -1,13 +1,15 @@
 """A table's columns as a model's inputs and target."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from trainer.aliases import Nest, Record
 from trainer.data import paths
-from trainer.data.examples import Description, Examples, split
+from trainer.data.examples import Description, Examples, Inputs, split
 from trainer.data.table_files import TableFile, Text, key
 from trainer.errors import BadInput
 
@@ -19,9 +21,9 @@ MAX_NUMBERED_CLASSES = 20
 
 def table(
     path: str,
-    target: Any,
-    ignore: list[Any],
-    categorical: list[Any],
+    target: object,
+    ignore: list[object],
+    categorical: list[object],
     task: str | None,
     decimal: str | None,
     encoding: str,
@@ -93,7 +95,7 @@ def _codes(text: Text, categories: list[str]) -> np.ndarray:
     return np.array([places.get(_category(value), len(places)) for value in text.values] + [len(places)])[text.codes]
 
 
-def _learn(name: str, values: np.ndarray | Text, train: np.ndarray) -> dict[str, Any]:
+def _learn(name: str, values: np.ndarray | Text, train: np.ndarray) -> Record:
     """How to encode a column, from the training rows alone."""
     if isinstance(values, Text):
         every = sorted({_category(value) for value in values.values})
@@ -105,16 +107,16 @@ def _learn(name: str, values: np.ndarray | Text, train: np.ndarray) -> dict[str,
     return {"name": name, "mean": mean, "scale": scale, "flags_missing": len(present) < len(train)}
 
 
-def _read(file: TableFile, column: dict[str, Any]) -> Any:
+def _read(file: TableFile, column: Record) -> Any:
     name = file.find(column["name"])
     return file.text(name) if "categories" in column else file.numbers(name, required=True)
 
 
-def _width(column: dict[str, Any]) -> int:
+def _width(column: Record) -> int:
     return len(column["categories"]) + 1 if "categories" in column else 1 + column["flags_missing"]
 
 
-def _encode(columns: list[dict[str, Any]], read: list[Any], rows: np.ndarray) -> np.ndarray:
+def _encode(columns: list[Record], read: list[Any], rows: np.ndarray) -> np.ndarray:
     starts = np.cumsum([0, *map(_width, columns)])
     x = np.zeros((len(rows), starts[-1]), "float32")
     for column, values, start in zip(columns, read, starts, strict=False):
@@ -128,17 +130,17 @@ def _encode(columns: list[dict[str, Any]], read: list[Any], rows: np.ndarray) ->
     return x
 
 
-def read_inputs(path: Path, description: Description) -> tuple[Any, dict[str, list]]:
+def read_inputs(path: Path, description: Description) -> tuple[Inputs, dict[str, list]]:
     saved = description.encoding
     file = TableFile(path, saved["encoding"], saved["decimal"])
     return _encode(saved["columns"], [_read(file, column) for column in saved["columns"]], np.arange(file.rows)), {}
 
 
-def serving_inputs(description: Description) -> tuple[Any, Any]:
+def serving_inputs(description: Description) -> tuple[Nest, Callable]:
     """A vector per column: float64 with NaN for a missing number, or strings."""
     columns = description.encoding["columns"]
 
-    def encode(column: dict[str, Any], values: tf.Tensor) -> tf.Tensor:
+    def encode(column: Record, values: tf.Tensor) -> tf.Tensor:
         if "categories" in column:
             tidy = tf.strings.regex_replace(tf.strings.lower(tf.strings.strip(values), "utf-8"), r"\s+", " ")
             tidy = tf.strings.regex_replace(tidy, r"^(-?\d+)[.,]00?$", r"\1")

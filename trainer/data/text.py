@@ -1,14 +1,15 @@
 """Next-character training on a text file."""
 
 import unicodedata
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from trainer.aliases import Nest
 from trainer.data import paths
-from trainer.data.examples import Description, Examples
+from trainer.data.examples import Description, Examples, Inputs
 from trainer.errors import BadInput
 
 UNKNOWN = "\ufffd"  # token 0, for a character that the training text lacks
@@ -50,7 +51,7 @@ def _alphabet(description: Description) -> np.ndarray:
     return np.array([ord(name) for name in (description.class_names or [])[1:]])
 
 
-def read_inputs(path: Path, description: Description) -> tuple[Any, dict[str, list]]:
+def read_inputs(path: Path, description: Description) -> tuple[Inputs, dict[str, list]]:
     """Each line is a prompt. The model is causal, so what pads a short one on the right changes nothing."""
     lines = [line for line in paths.read_text(path, description.encoding["encoding"]).split("\n") if line]
     if not lines:
@@ -61,7 +62,7 @@ def read_inputs(path: Path, description: Description) -> tuple[Any, dict[str, li
     return x, {"text": lines, "position": [len(row) - 1 for row in rows]}
 
 
-def serving_inputs(description: Description) -> tuple[Any, Any]:
+def serving_inputs(description: Description) -> tuple[Nest, Callable]:
     alphabet, length = tf.constant(_alphabet(description), tf.int32), description.input_shape[0] or 0
 
     def preprocess(text: tf.Tensor) -> tf.Tensor:

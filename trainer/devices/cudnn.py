@@ -3,11 +3,11 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
 
 import keras
 import tensorflow as tf
 
+from trainer.aliases import Nest
 from trainer.devices.group import on_host
 from trainer.internals import keras_private
 from trainer.internals.patching import patched
@@ -57,7 +57,7 @@ def where_it_runs(model: keras.Model, device: str) -> AbstractContextManager:
     return generic_loops(model) if layers_of(model) and not runs(model, device) else nullcontext()
 
 
-def unfit_mask(model: keras.Model, spec: Any, inputs: Iterable[Any]) -> str | None:
+def unfit_mask(model: keras.Model, spec: Nest, inputs: Iterable[Nest]) -> str | None:
     """Why cuDNN would stop at one of these inputs: it takes no empty sequence, and padding only at the end."""
     layers, flat = layers_of(model), tf.nest.flatten(spec)
     if not all(isinstance(one, tf.TensorSpec) for one in flat):
@@ -68,8 +68,13 @@ def unfit_mask(model: keras.Model, spec: Any, inputs: Iterable[Any]) -> str | No
         graph = tf.compat.v1.get_default_graph()
 
         def noting(
-            layer: keras.Layer, loop: Callable, sequences: Any, initial_state: Any, mask: tf.Tensor | None, **more: Any
-        ) -> Any:
+            layer: keras.Layer,
+            loop: Callable,
+            sequences: tf.Tensor,
+            initial_state: Nest,
+            mask: tf.Tensor | None,
+            **more: object,
+        ) -> Nest:
             mask = keras.tree.flatten(mask)[0]
             if mask is not None and tf.compat.v1.get_default_graph() is graph:
                 mask = tf.cast(mask, tf.bool)

@@ -2,13 +2,15 @@
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+
+from trainer.aliases import Json, Nest
 
 # Of the collective among the workers' hosts. TensorFlow counts its own keys up from small numbers.
 HOST_COLLECTIVE_KEY = 2**30
@@ -69,12 +71,12 @@ class Devices:
         start, end = (worker * each + min(worker, rest) for worker in (self.worker, self.worker + 1))
         return start, end
 
-    def watched(self, collective: Callable[[], Any], inputs: Any = ()) -> Any:
+    def watched(self, collective: Callable[[], Nest], inputs: Nest = ()) -> Nest:
         """Runs something that waits for other replicas, and counts it as begun once its `inputs` are ready."""
         if self.collectives is None:
             return collective()
 
-        def count(change: list[int], after: Any) -> None:
+        def count(change: list[int], after: Nest) -> None:
             ready = [leaf for leaf in tf.nest.flatten(after, expand_composites=True) if tf.is_symbolic_tensor(leaf)]
             with on_host(), tf.control_dependencies(ready):
                 self.collectives.assign_add(change, read_value=False)  # type: ignore[union-attr]
@@ -84,12 +86,12 @@ class Devices:
         count([0, 1], results)
         return results
 
-    def all_reduce(self, per_replica: list[Any]) -> list[Any]:
+    def all_reduce(self, per_replica: list[Nest]) -> list[Nest]:
         """The sum over all replicas, for each local one. A value may be a nest, and slices are summed by joining."""
         if self.strategy is None:
             return per_replica
 
-        def own(context: Any) -> Any:
+        def own(context: tf.distribute.experimental.ValueContext) -> Nest:
             replica = context.replica_id_in_sync_group % len(self.names)
             with tf.device(self.names[replica]):
                 if self.kind == "TPU":
@@ -97,10 +99,10 @@ class Devices:
                     return tf.nest.map_structure(tf.convert_to_tensor, per_replica[replica])
                 return tf.nest.map_structure(tf.identity, per_replica[replica], expand_composites=True)
 
-        def summed(value: Any) -> Any:
+        def summed(value: Nest) -> Nest:
             return tf.distribute.get_replica_context().all_reduce("SUM", value, self.options)
 
-        def run() -> list[Any]:
+        def run() -> list[Nest]:
             values = self.strategy.experimental_distribute_values_from_function(own)
             return list(self.strategy.experimental_local_results(self.strategy.run(summed, args=(values,))))
 
@@ -128,11 +130,11 @@ class Devices:
             return self._host_sum(tf.cast([count], tf.float64))[0] > 0
 
     @functools.cached_property
-    def _all_reduce_sum(self) -> Any:
+    def _all_reduce_sum(self) -> Callable:
         signature = [tf.TensorSpec([None], tf.float64)]
         return tf.function(self._host_sum, input_signature=signature, autograph=False)
 
-    def all_reduce_sum(self, values: Any) -> list[float]:
+    def all_reduce_sum(self, values: Sequence[float] | np.ndarray) -> list[float]:
         if self.workers == 1:
             return list(values)
         with on_host():
@@ -145,7 +147,7 @@ class Devices:
     def barrier(self) -> None:
         self.all_reduce_max(0)
 
-    def all_gather(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Json) -> list[Json]:
         """Every worker's `value`, which must be one that JSON keeps."""
         if self.workers == 1:
             return [value]
@@ -155,10 +157,10 @@ class Devices:
         texts = np.reshape(self.all_reduce_sum(codes.ravel()), codes.shape).astype(np.uint8)
         return [json.loads(one.tobytes()) for one in texts]
 
-    def from_chief(self, value: Any) -> Any:
+    def from_chief(self, value: Json) -> Json:
         return self.all_gather(value if self.is_chief else None)[0]
 
-    def agree(self, value: Any) -> bool:
+    def agree(self, value: Json) -> bool:
         first, *others = self.all_gather(value)
         return all(other == first for other in others)
 

@@ -1,11 +1,11 @@
 """What tracing, Grappler and XLA do to a model's step under a plan, from the real graphs."""
 
 from dataclasses import asdict
-from typing import Any
 
 import keras
 import tensorflow as tf
 
+from trainer.aliases import Record
 from trainer.compilation import blockers, control_flow, legality, rewrites
 from trainer.compilation.compiler import Compiler, Entry
 from trainer.compilation.plan import Plan, Reach
@@ -21,7 +21,7 @@ TENSOR_CORE_MULTIPLE = 8
 SIZES = ("units", "filters", "key_dim", "output_dim")
 
 
-def explain(ready: Prepared, plan: Plan) -> tuple[dict[str, Any], dict[str, str]]:
+def explain(ready: Prepared, plan: Plan) -> tuple[Record, dict[str, str]]:
     """The report, and XLA's texts by file name. It is of one replica's step on a whole batch."""
     model, devices = ready.session.model, ready.session.devices
     names = blockers.layer_names(model)
@@ -50,7 +50,7 @@ def _step(ready: Prepared, plan: Plan) -> Entry:
     return compiler.entry(step.whole, Reach.STEP)
 
 
-def _under_xla(ready: Prepared, entry: Entry) -> tuple[dict[str, Any], dict[str, str]]:
+def _under_xla(ready: Prepared, entry: Entry) -> tuple[Record, dict[str, str]]:
     if obstacle := legality.obstacle(entry.compiler.plan, ready.situation):
         return {"blockers": [obstacle]}, {}
     entry.trace(ready.feed.sample)
@@ -69,7 +69,7 @@ def _converted(model: keras.Model) -> list[str]:
     return list(dict.fromkeys(function.__qualname__ for function in functions))
 
 
-def _rewrites(compiler: Compiler) -> list[dict[str, Any]]:
+def _rewrites(compiler: Compiler) -> list[Record]:
     """As they turned out in the compiler's trace."""
 
     def verdict(match: rewrites.Match) -> str:

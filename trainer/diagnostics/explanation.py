@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from trainer.aliases import Record
 from trainer.diagnostics.graphs import BOOKKEEPING
 from trainer.reports import text
 
@@ -18,7 +19,7 @@ def _ops(counts: dict[str, int]) -> str:
     return _some([f"{count} {op}" for op, count in counts.items() if op not in BOOKKEEPING])
 
 
-def _xla(xla: dict[str, Any]) -> list[str]:
+def _xla(xla: Record) -> list[str]:
     if xla["blockers"]:
         return xla["blockers"]
     largest = ", ".join(f"{name} ({size})" for name, size in xla["largest_fusions"].items())
@@ -31,7 +32,7 @@ def _xla(xla: dict[str, Any]) -> list[str]:
     ]
 
 
-def sections(report: dict[str, Any]) -> Iterator[Section]:
+def sections(report: Record) -> Iterator[Section]:
     parts = ", ".join(f"{count:,} {name}" for name, count in report["parts"].items())
     flow = (
         [f"AutoGraph converted {_some(report['autograph'])}."] if report["autograph"] else ["AutoGraph is not needed."]
@@ -50,7 +51,7 @@ def sections(report: dict[str, Any]) -> Iterator[Section]:
     yield "Sizes that miss tensor cores", report["tensor_cores"][:MAX_NAMED] or ["None."], [], []
 
 
-def show(report: dict[str, Any]) -> None:
+def show(report: Record) -> None:
     console = text.console()
     for title, lines, columns, rows in sections(report):
         console.print(f"\n{title}", style="bold")
@@ -60,7 +61,7 @@ def show(report: dict[str, Any]) -> None:
             console.print(text.table(None, columns, rows))
 
 
-def markdown(report: dict[str, Any]) -> str:
+def markdown(report: Record) -> str:
     blocks = []
     for title, lines, columns, rows in sections(report):
         blocks += [f"### {title}", *map(text.escaped, lines), text.markdown(columns, rows) if rows else ""]

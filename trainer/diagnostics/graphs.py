@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from dataclasses import dataclass, fields
-from typing import Any
 
 import tensorflow as tf
 
@@ -33,7 +32,7 @@ def parts(graph: tf.compat.v1.GraphDef) -> dict[str, int]:
     # A function's nodes count towards the part that calls it.
     library = {function.signature.name: function.node_def for function in graph.library.function}
 
-    def size(node: Any) -> int:
+    def size(node: tf.compat.v1.NodeDef) -> int:
         called = [library.get(attribute.func.name, ()) for attribute in node.attr.values()]
         return sum(1 + size(inner) for body in called for inner in body)
 
@@ -90,6 +89,6 @@ def grappler(graph: tf.Graph, device: str, switches: dict[str, bool], layers: se
     return results
 
 
-def _label(node: Any) -> str:
+def _label(node: tf.compat.v1.NodeDef) -> str:
     fused = [op.decode() for op in node.attr["fused_ops"].list.s] if "fused_ops" in node.attr else []
     return f"{node.op}({'+'.join(fused)})" if fused else node.op

@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from trainer.aliases import Record
 from trainer.internals import tf_private
 
 
-def analyse(compiler_ir: Callable[..., Any]) -> dict[str, Any]:
+def analyse(compiler_ir: Callable[..., Any]) -> Record:
     """`compiler_ir` is what `experimental_get_compiler_ir` returns."""
     proto = tf_private.HloProto.FromString(compiler_ir(stage="optimized_hlo_proto_serialized"))
     module = proto.hlo_module

@@ -40,6 +40,8 @@ BATCH, COMPARED_STEPS, TIMED_STEPS, TIMED_EAGER_STEPS = 32, 3, 24, 2
 
 @dataclass
 class Result:
+    """Of one plan in one precision."""
+
     step_ms: float | None = None
     deviation: float | None = None  # of the weights' change, relative to the reference's
     fault: str | None = None
@@ -47,6 +49,8 @@ class Result:
 
 @dataclass
 class Row:
+    """One plan, or `Model.fit`, on one model and one set of devices."""
+
     model: str
     devices: str
     plan: str
@@ -81,7 +85,7 @@ def prove(fit: Callable, overrides: list[str]) -> Iterator[Row]:
                     yield Row(name, label, plan, results)
 
 
-def _attempt(run: Callable[..., Result], *arguments: Any) -> Result:
+def _attempt(run: Callable[..., Result], *arguments: object) -> Result:
     try:
         return run(*arguments)
     # A broken installation can raise anything, and the other runs must still take place.
@@ -128,11 +132,11 @@ class Workload:
         with tf.device("CPU:0"):
             return self._change(self._model(), ["compile=eager", "distribute.device=cpu", *mirrored])
 
-    def _step_ms(self, fit: Callable, model: keras.Model, steps: int, **more: Any) -> float:
+    def _step_ms(self, fit: Callable, model: keras.Model, steps: int, **more: object) -> float:
         """Of the second of two short epochs, in which nothing compiles and Keras opens no iterator."""
         marks: list[float] = []
 
-        def mark(*_: Any) -> None:
+        def mark(*_: object) -> None:
             marks.append(time.perf_counter())
 
         clock = keras.callbacks.LambdaCallback(on_epoch_begin=mark, on_epoch_end=mark)

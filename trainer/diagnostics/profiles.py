@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from rich.console import RenderableType
 from xprof.profile_data import ProfileData
 
+from trainer.aliases import Record
 from trainer.compilation.blockers import layer_of
 from trainer.internals import tf_private
 from trainer.reports import text
@@ -47,11 +49,11 @@ def mark_steps(path: Path) -> Instructions:
     return instructions
 
 
-def read(path: Path, steps: int, devices: list[str], layers: set[str]) -> dict[str, Any]:
+def read(path: Path, steps: int, devices: list[str], layers: set[str]) -> Record:
     """`devices` are those of this process's replicas, in order."""
     instructions = mark_steps(path)
-    by_op: dict[str, Any] = defaultdict(Counter)
-    by_layer: dict[str, Any] = defaultdict(Counter)
+    by_op: Record = defaultdict(Counter)
+    by_layer: Record = defaultdict(Counter)
     for plane in ProfileData.from_serialized_xspace(path.read_bytes()).planes:
         on_host = plane.name == "/host:CPU"
         if not (on_host or plane.name.startswith("/device:")):
@@ -101,19 +103,19 @@ def _host_device(node: str, devices: list[str]) -> str:
     return devices[int(replica[1])] if replica else devices[0] if len(devices) == 1 else "host"
 
 
-def _rows(figures: dict[str, Any]) -> list[tuple]:
+def _rows(figures: Record) -> list[tuple]:
     ops, layers = ([*figures[key].items(), *[(None, None)] * TOP][:TOP] for key in ("ops", "layers"))
     return [(*op, *layer) for op, layer in zip(ops, layers, strict=True) if op[0] or layer[0]]
 
 
-def _heading(report: dict[str, Any]) -> str:
+def _heading(report: Record) -> str:
     return (
         f"{report['steps']} steps, run one per call, at {text.number(report['step_ms'])} ms a step under the profiler. "
         "Ops that run side by side each count in full."
     )
 
 
-def describe(report: dict[str, Any]) -> Iterator[Any]:
+def describe(report: Record) -> Iterator[RenderableType]:
     yield f"profile  {_heading(report)}"
     for device, figures in report["devices"].items():
         yield text.table(f"{device}: {text.number(figures['op_ms'])} ms of ops a step", COLUMNS, _rows(figures))
@@ -121,6 +123,6 @@ def describe(report: dict[str, Any]) -> Iterator[Any]:
         yield f"warning  {device} left no events in the profile. On a GPU that needs CUPTI; run trainer doctor."
 
 
-def markdown(report: dict[str, Any]) -> str:
+def markdown(report: Record) -> str:
     tables = [f"**{name}**\n\n{text.markdown(COLUMNS, _rows(figures))}" for name, figures in report["devices"].items()]
     return "\n\n".join([_heading(report), *tables])

@@ -4,14 +4,14 @@ import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import keras
 
+from trainer.aliases import Batch, Nest
 from trainer.compilation.compiler import Compiler
 from trainer.compilation.plan import Plan
 from trainer.compilation.rewrites import Target
-from trainer.data.batches import Batch, first_rows, rows_of
+from trainer.data.batches import first_rows, rows_of
 from trainer.devices import Devices, cudnn
 from trainer.engine import flops
 from trainer.engine.variables import optimizers_of, preserved, recurrent_states
@@ -96,7 +96,7 @@ def _build_optimizer(model: keras.Model) -> None:
 def _build_own_step(model: keras.Model, sample: Batch, eager: bool) -> Built:
     """Only the step knows which optimizers and metrics it uses. Tracing it builds them, and runs nothing."""
 
-    def step(batch: Batch) -> Any:
+    def step(batch: Batch) -> Nest:
         return model.distribute_strategy.run(model.train_step, args=(batch,))
 
     if eager:
@@ -112,7 +112,7 @@ def _build_own_step(model: keras.Model, sample: Batch, eager: bool) -> Built:
     return Built(list(logs or {}), takes_any_rows=not recurrent_states(model), convolves=convolves)
 
 
-def _only_build(optimizer: keras.Optimizer, gradients: Any, trainable_variables: Any = None) -> None:
+def _only_build(optimizer: keras.Optimizer, gradients: Nest, trainable_variables: Nest = None) -> None:
     if not optimizer.built:
         optimizer.build(list(trainable_variables))
 

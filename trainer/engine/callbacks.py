@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import keras
 
+from trainer.aliases import Record
 from trainer.engine.loop import Loop
 from trainer.engine.observers import Observer
 from trainer.engine.program import Block
@@ -54,7 +54,7 @@ class Callbacks(Observer):
         everyone = self.list.callbacks
         self.per_batch = {phase: [one for one in everyone if needs_batches(one, phase)] for phase in BATCH_HOOKS}
         self._hears_blocks = bool(self.per_batch[True]) or any(isinstance(one, CONTENT_WITH_BLOCKS) for one in everyone)
-        self._recalled: list[dict[str, Any]] = []
+        self._recalled: list[Record] = []
 
     @property
     def with_batch_hooks(self) -> list[str]:
@@ -118,7 +118,7 @@ class Callbacks(Observer):
                 whole = {name: values for name, values in history.history.items() if len(values) == len(history.epoch)}
                 progress.logs = {name: values[best] for name, values in whole.items()}
 
-    def memory(self) -> list[dict[str, Any]]:
+    def memory(self) -> list[Record]:
         """For a checkpoint. The user's own callbacks may hold anything, so only Keras's are remembered."""
         kinds = (keras.callbacks.EarlyStopping, keras.callbacks.ReduceLROnPlateau, keras.callbacks.ModelCheckpoint)
         return [
@@ -128,5 +128,5 @@ class Callbacks(Observer):
             for one in self.list.callbacks
         ]
 
-    def recall(self, memory: list[Logs]) -> None:
+    def recall(self, memory: list[Record]) -> None:
         self._recalled = memory

@@ -8,7 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from trainer.data.batches import Nest, leaves_of
+from trainer.aliases import Nest
+from trainer.data.batches import leaves_of
 from trainer.devices import on_host
 from trainer.feeds import ArrayFeed, Feed
 from trainer.internals import keras_private
@@ -28,7 +29,7 @@ INCIDENTAL = (
 SAMPLED_ROWS = 256
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()[:16]
 
 

@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from trainer.aliases import Nest
 from trainer.compilation.plan import Plan
-from trainer.data.batches import Nest, leaves_of
+from trainer.data.batches import leaves_of
 from trainer.devices import on_host
 from trainer.engine.step import Step
 from trainer.feeds.arrays import ArrayReader, Cursors
@@ -14,6 +15,8 @@ from trainer.feeds.stream import StreamReader, Upcoming
 
 
 class Tally(NamedTuple):
+    """What a loop has done so far."""
+
     steps: tf.Tensor
     healthy: tf.Tensor
     examples: tf.Tensor  # of this worker

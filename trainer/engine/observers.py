@@ -53,6 +53,8 @@ class Observers:
 
 
 class Gauges(NamedTuple):
+    """Numbers that are kept in the step's variables."""
+
     learning_rate: float  # that the last update used
     loss_scale: float
     skipped_updates: int

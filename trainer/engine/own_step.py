@@ -4,8 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from trainer.aliases import Batch
 from trainer.compilation.compiler import Compiler
-from trainer.data.batches import Batch
 from trainer.engine.replicas import OneReplica
 from trainer.engine.step import Step
 from trainer.feeds import Feed

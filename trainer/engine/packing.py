@@ -4,14 +4,16 @@ An embedding's gradient is a slice per token, and stays so: that is far smaller 
 optimizers square and clip slice by slice, so adding them up first would give other weights than `Model.fit` does.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from trainer.data.batches import Nest
+from trainer.aliases import Nest
 
 
 class Packed(NamedTuple):
+    """All dense leaves as one vector, beside the embeddings' slices."""
+
     vector: tf.Tensor
     slices: list[tf.IndexedSlices]
 
@@ -52,11 +54,11 @@ class Packer:
         """With its tables' shapes as constants, which they no longer are once they have left a function or a branch."""
         return Packed(packed.vector, self.as_slices([(one.values, one.indices) for one in packed.slices]))
 
-    def unpack(self, packed: Packed) -> Any:
+    def unpack(self, packed: Packed) -> Nest:
         sizes = [spec.shape.num_elements() for spec in tf.nest.flatten(self._layout) if isinstance(spec, tf.TensorSpec)]
         pieces, slices = iter(tf.split(packed.vector, sizes)), iter(packed.slices)
 
-        def restore(spec: Any) -> Any:
+        def restore(spec: tf.TypeSpec | None) -> Nest:
             if isinstance(spec, tf.TensorSpec):
                 return tf.cast(tf.reshape(next(pieces), spec.shape), spec.dtype)
             return None if spec is None else next(slices)

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import keras
 import tensorflow as tf
 
+from trainer.aliases import Batch, Nest
 from trainer.compilation.legality import Situation
 from trainer.compilation.rewrites.base import has_steady_shapes
 from trainer.compilation.space import PlanSpace
 from trainer.config.schema import Compile
-from trainer.data.batches import Batch, Nest, leaves_of
+from trainer.data.batches import leaves_of
 from trainer.devices import cudnn
 from trainer.engine.progress import RunLength
 from trainer.engine.replicas import weight_devices

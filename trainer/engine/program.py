@@ -2,10 +2,11 @@
 
 import time
 from dataclasses import dataclass, field, replace
-from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
+from trainer.aliases import Nest
 from trainer.compilation.compiler import Compiler, Entry
 from trainer.compilation.plan import Plan, Reach
 from trainer.compilation.rewrites import Target
@@ -129,6 +130,6 @@ class Program:
         return {key: _plain(value) for key, value in results.items()}
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Nest) -> float | np.ndarray:
     array = value.numpy() if hasattr(value, "numpy") else value
     return array if getattr(array, "size", 1) > 1 else float(array.item() if hasattr(array, "item") else array)

@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from trainer.aliases import Nest
 from trainer.devices import Devices, short_name
 from trainer.engine.state import State
 from trainer.internals import keras_private
@@ -37,7 +38,7 @@ class OneReplica:
         with tf.device(self.devices.names[replica]), substituted:
             yield
 
-    def each(self, work: Callable, *per_replica: Sequence[Any]) -> list[Any]:
+    def each(self, work: Callable, *per_replica: Sequence[Nest]) -> list[Nest]:
         """`work(replica, ...)` for each local replica, on its device and its variables."""
         results = []
         for replica in self.local:
@@ -45,11 +46,11 @@ class OneReplica:
                 results.append(work(replica, *(values[replica] for values in per_replica)))
         return results
 
-    def each_in_lockstep(self, work: Callable, *per_replica: Sequence[Any]) -> list[Any]:
+    def each_in_lockstep(self, work: Callable, *per_replica: Sequence[Nest]) -> list[Nest]:
         """As `each`, for work that talks to the other replicas on its way."""
         return self.each(work, *per_replica)
 
-    def sum(self, per_replica: list[Any]) -> list[Any]:
+    def sum(self, per_replica: list[Nest]) -> list[Nest]:
         return per_replica
 
     def push(self) -> None:
@@ -61,11 +62,13 @@ class OneReplica:
     def pull_metrics(self) -> None:
         """The part of `pull` that a log line needs."""
 
+    def copies(self, variable: keras.Variable) -> Sequence[tf.Variable]:
+        """Each local replica's."""
+        return self._copies.get(id(variable)) or [variable.value if isinstance(variable, keras.Variable) else variable]
+
     def read(self, variable: keras.Variable) -> tf.Variable:
         """The first local replica's copy."""
-        if id(variable) in self._copies:
-            return self._copies[id(variable)][0]
-        return variable.value if isinstance(variable, keras.Variable) else variable
+        return self.copies(variable)[0]
 
 
 class MovedReplica(OneReplica):
@@ -94,6 +97,8 @@ class MovedReplica(OneReplica):
 
 
 class Mirrors(OneReplica):
+    """A copy of every variable on each replica, which `push` and `pull` keep in step with the user's model."""
+
     def __init__(self, devices: Devices, state: State) -> None:
         super().__init__(devices, state)
         self.strategy = devices.strategy
@@ -120,7 +125,7 @@ class Mirrors(OneReplica):
             synchronization=value.synchronization,
         )
 
-    def each_in_lockstep(self, work: Callable, *per_replica: Sequence[Any]) -> list[Any]:
+    def each_in_lockstep(self, work: Callable, *per_replica: Sequence[Nest]) -> list[Nest]:
         results: dict[int, Any] = {}
 
         def on_replica() -> None:
@@ -130,14 +135,14 @@ class Mirrors(OneReplica):
 
         pairs = [(variable, self._mirror[id(variable)]) for variable in self._variables]
 
-        def run() -> list[Any]:
+        def run() -> list[Nest]:
             with self.strategy.scope(), keras_private.substituted(pairs, self.state.optimizers):
                 self.strategy.run(on_replica)
             return [results[replica] for replica in self.local]
 
         return self.devices.watched(run, per_replica)
 
-    def sum(self, per_replica: list[Any]) -> list[Any]:
+    def sum(self, per_replica: list[Nest]) -> list[Nest]:
         return self.devices.all_reduce(per_replica)
 
     def push(self) -> None:

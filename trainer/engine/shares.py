@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import keras
 import tensorflow as tf
 
-from trainer.data.batches import Nest
+from trainer.aliases import Nest
 from trainer.internals import keras_private
 from trainer.internals.patching import patched
 
@@ -25,7 +25,7 @@ class Share(NamedTuple):
     total: Any
     weight: tf.Tensor | None
 
-    def whole(self) -> Any:
+    def whole(self) -> Nest:
         if self.weight is None:
             return self.total
         return tf.nest.map_structure(lambda one: scaled(one, tf.math.reciprocal_no_nan(self.weight)), self.total)

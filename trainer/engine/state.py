@@ -1,6 +1,6 @@
 """Everything that training changes, as variables."""
 
-from typing import Any
+from contextlib import AbstractContextManager
 
 import keras
 import numpy as np
@@ -68,7 +68,7 @@ class State:
     def variables(self) -> list[keras.Variable]:
         return distinct([*keras.tree.flatten(self.groups()), *self.settled])
 
-    def preserved(self, updates: bool = True) -> Any:
+    def preserved(self, updates: bool = True) -> AbstractContextManager:
         """Puts everything back afterwards, also plain TensorFlow variables that the user's layers hold.
 
         Without `updates`, there is no need to copy the weights and the optimizer.

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from trainer.aliases import Batch, Nest
 from trainer.compilation.compiler import Compiler, variable_outside_trace
 from trainer.compilation.plan import Reach
-from trainer.data.batches import Batch, rows_of
+from trainer.data.batches import rows_of
 from trainer.devices import on_host
 from trainer.engine.accumulation import Accumulation
 from trainer.engine.packing import Packed, Packer
@@ -90,7 +91,7 @@ class Step:
 
         Reading every device's count is also the wait for each of them that ends a timing.
         """
-        skips = self.replicas.each(lambda _: int(self.state.skipped_in_a_row.numpy()))[0]
+        skips = max(int(copy.numpy()) for copy in self.replicas.copies(self.state.skipped_in_a_row))
         if skips < self.update.max_skips or not self.training:
             return None
         self.replicas.each(lambda _: self.update.start_afresh())
@@ -187,7 +188,7 @@ class Step:
         return self.update(loss, gradients, [settled + change / self.replicas.count for settled, change in changes])
 
 
-def unless_empty(shard: Shard, work: Callable, otherwise: Callable) -> Any:
+def unless_empty(shard: Shard, work: Callable, otherwise: Callable) -> Packed:
     """An empty shard would give NaN in batch statistics and in any mean."""
     if isinstance(shard.rows, int) and shard.rows:
         return work()
@@ -199,7 +200,7 @@ def unless_empty(shard: Shard, work: Callable, otherwise: Callable) -> Any:
 def _in_scope(function: Callable, scope: str) -> Callable:
     """A profile tells virtual devices apart by their ops' names."""
 
-    def replica_work(*arguments: Any) -> Any:
+    def replica_work(*arguments: Nest) -> Nest:
         with tf.name_scope(scope):
             return function(*arguments)
 

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import tensorflow as tf
 
+from trainer.aliases import Nest
 from trainer.compilation.compiler import variable_outside_trace
 from trainer.devices import Devices, on_host
 from trainer.internals import tf_private
@@ -43,7 +43,7 @@ class Stopwatch:
         yield
 
     @contextmanager
-    def timing(self, name: str, after: Any, devices: Sequence[str]) -> Iterator[Callable]:
+    def timing(self, name: str, after: Nest, devices: Sequence[str]) -> Iterator[Callable]:
         """Times from when `after` is ready on `devices`, until what is passed to the yielded function is."""
         if not self._enabled:
             yield lambda result: result
@@ -52,12 +52,12 @@ class Stopwatch:
             self._laps[name] = Lap()
         lap = self._laps[name]
 
-        def once_ready(tensors: Any, read_clock: Callable) -> list[tf.Tensor]:
+        def once_ready(tensors: Nest, read_clock: Callable) -> list[tf.Tensor]:
             leaves = [leaf for leaf in tf.nest.flatten(tensors, expand_composites=True) if tf.is_tensor(leaf)]
             with on_host(), tf.control_dependencies(leaves):
                 return self._read(read_clock, devices)
 
-        def until(result: Any) -> Any:
+        def until(result: Nest) -> Nest:
             once_ready(result, lap.stop)
             return result
 

@@ -11,6 +11,8 @@ MAX_SAMPLES = 4096
 
 @dataclass
 class Timing:
+    """What the blocks so far took."""
+
     step_ms: list[float] = field(default_factory=list)  # the means of blocks
     block_steps: list[int] = field(default_factory=list)  # and their lengths
     longest_block: int = 0

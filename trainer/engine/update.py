@@ -1,7 +1,6 @@
 """From the whole batch's gradients to new weights: unscale, check finite, clip, apply."""
 
 import warnings
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -30,7 +29,7 @@ class Update:
         self._in_gpu_xla = compiler.target.device == "GPU" and compiler.plan.update_in_xla
         self.max_skips = MAX_SKIPS_IN_A_ROW if self.scaled else 1
 
-    def scale(self) -> Any:
+    def scale(self) -> tf.Tensor | float:
         """What the loss is multiplied by, so that float16 gradients do not underflow."""
         factor = self.state.optimizer.loss_scale_factor or 1.0
         return self.state.loss_scale * factor if self.scaled else factor

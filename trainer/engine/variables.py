@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TypeVar
 
 import keras
 import numpy as np
 
 from trainer.internals import keras_private
+
+Item = TypeVar("Item")
 
 
 def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
@@ -22,7 +24,7 @@ def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
     return distinct(found)
 
 
-def distinct(items: Sequence[Any]) -> list[Any]:
+def distinct(items: Sequence[Item]) -> list[Item]:
     return list({id(item): item for item in items}.values())
 
 
@@ -33,7 +35,7 @@ def recurrent_states(model: keras.Model) -> list[keras.Variable]:
     return [state for state in states if isinstance(state, keras.Variable)]
 
 
-def _compact(value: Any) -> np.ndarray:
+def _compact(value: np.ndarray) -> np.ndarray:
     """A fresh optimizer's state is twice the model's size, and all zeros."""
     value = np.asarray(value)
     return value if value.dtype == object or value.any() else np.broadcast_to(np.zeros([], value.dtype), value.shape)

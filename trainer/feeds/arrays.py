@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from trainer.data.batches import Arrays, Batch, Nest, Stream, first_rows, leaves_of, map_present, own_rows, shuffled
+from trainer.aliases import Batch, Nest
+from trainer.data.batches import Arrays, Stream, first_rows, leaves_of, map_present, own_rows, shuffled
 from trainer.devices import Devices, on_host
 from trainer.feeds import resident
 from trainer.feeds.feed import Feed

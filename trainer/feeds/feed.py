@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.data.batches import Batch, Nest, map_present, rows_of
+from trainer.aliases import Batch, Nest
+from trainer.data.batches import map_present, rows_of
 from trainer.devices import Devices, on_host
 
 PREVIEW_BATCHES = 16  # at a time
@@ -13,6 +14,8 @@ PREVIEW_BATCHES = 16  # at a time
 
 @dataclass
 class Position:
+    """Where in the data the next batch is."""
+
     passes: int = 0  # completed passes over the data
     batches: int = 0  # of the current pass
 

@@ -3,11 +3,11 @@
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
-from trainer.data.batches import Batch, Nest, map_present
+from trainer.aliases import Batch, Nest
+from trainer.data.batches import map_present
 from trainer.devices import Devices, on_host
 from trainer.feeds import resident
 from trainer.feeds.shards import split
@@ -48,7 +48,7 @@ class Prefetcher:
         return iterators
 
 
-def _pipeline(devices: Devices, sharded: bool, iterator: tf.data.Iterator) -> tuple[list[tf.data.Iterator], Any]:
+def _pipeline(devices: Devices, sharded: bool, iterator: tf.data.Iterator) -> tuple[list[tf.data.Iterator], object]:
     def parts(batch: Batch) -> list[Batch]:
         shards = split(map_present(resident.widened, batch), devices, sharded)
         return [shard.batch if devices.replicas == 1 else shard.own_rows() for shard in shards]

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from trainer.data.batches import Batch, Nest
+from trainer.aliases import Batch, Nest
 from trainer.devices import on_host
 
 WORD = tf.int64

@@ -1,10 +1,11 @@
 """Each replica's rows of a batch."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from trainer.data.batches import Batch, leaves_of, map_present, rows_of
+from trainer.aliases import Batch, Rows
+from trainer.data.batches import leaves_of, map_present, rows_of
 from trainer.devices import Devices
 
 
@@ -12,13 +13,13 @@ class Shard(NamedTuple):
     """One replica's rows of a batch. With no rows, `batch` only gives the tracer a structure."""
 
     batch: Batch
-    rows: Any
+    rows: Rows
 
     def own_rows(self) -> Batch:
         return map_present(lambda leaf: leaf[: self.rows], self.batch)
 
 
-def shard_bounds(rows: Any, devices: Devices, sharded: bool = False) -> list[tuple[Any, Any, Any]]:
+def shard_bounds(rows: Rows, devices: Devices, sharded: bool = False) -> list[tuple[Rows, Rows, Rows]]:
     """For each local replica: its first row, how many to read, and how many of those are its own (all, or none).
 
     A `sharded` batch has this worker's rows alone.
@@ -38,7 +39,7 @@ def split(batch: Batch, devices: Devices, sharded: bool) -> list[Shard]:
     if (len(devices.names) if sharded else devices.replicas) == 1:
         return [Shard(batch, rows)]
 
-    def cut(first: Any, count: Any) -> Batch:
+    def cut(first: Rows, count: Rows) -> Batch:
         return map_present(lambda leaf: leaf[first : first + count], batch)
 
     return [Shard(cut(first, count), own) for first, count, own in shard_bounds(rows, devices, sharded)]

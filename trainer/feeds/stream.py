@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from trainer.data.batches import Batch, Nest, Stream, blank, rows_of, steps_per_pass
+from trainer.aliases import Batch, Nest
+from trainer.data.batches import Stream, blank, rows_of, steps_per_pass
 from trainer.devices import Devices, on_host
 from trainer.errors import BadInput
 from trainer.feeds.feed import Feed, Position
@@ -109,7 +110,7 @@ class StreamFeed(Feed):
         with on_host():
             return iter(without_autotuning(self._stream.open_pass(0)))
 
-    def _current(self) -> Any:
+    def _current(self) -> tf.data.Iterator:
         if self._iterator is None:
             with on_host():
                 dataset = self._stream.open_pass(self.position.passes)
@@ -124,8 +125,8 @@ class StreamFeed(Feed):
         with on_host():
             return next(self._current(), None)
 
-    def _reader_of(self, iterator: Any) -> StreamReader:
-        prefetched = can_prefetch(self._element_spec, self.devices)
+    def _reader_of(self, iterator: tf.data.Iterator) -> StreamReader:
+        prefetched = self._stream.reads_ahead and can_prefetch(self._element_spec, self.devices)
         votes = self.sharded and self.steps is None and not self.endless
         return StreamReader(self._prefetcher(iterator) if prefetched else [iterator], prefetched, self.sharded, votes)
 

@@ -3,11 +3,11 @@
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import keras
 import tensorflow as tf
 
+from trainer.aliases import Nest
 from trainer.devices import cudnn
 from trainer.errors import BadInput
 from trainer.inference.trained import Trained
@@ -36,7 +36,7 @@ def export(trained: Trained, format: str, output: Path) -> None:
         raise BadInput(f"Cannot write {output}: {error.strerror}. Choose another --output.") from None
 
 
-def _model_inputs(trained: Trained) -> Any:
+def _model_inputs(trained: Trained) -> Nest:
     if trained.description:
         return tf.TensorSpec([None, *trained.description.input_shape], trained.input_dtype, "inputs")
     if not getattr(trained.model, "inputs", None):

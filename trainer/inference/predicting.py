@@ -11,8 +11,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from trainer.aliases import Nest
 from trainer.data import paths
-from trainer.data.examples import Description
+from trainer.data.examples import Description, Inputs
 from trainer.devices import cudnn
 from trainer.errors import BadInput
 from trainer.inference.trained import Trained
@@ -49,7 +50,7 @@ def as_text(value: str) -> str:
     return f"'{value}" if value.startswith(("=", "+", "-", "@", "\t", "\r")) and not is_number else value
 
 
-def _batches(x: Any) -> Iterator[Any]:
+def _batches(x: Inputs) -> Iterator[Nest]:
     if isinstance(x, tf.data.Dataset):
         yield from (batch[0] for batch in x)
         return
@@ -57,7 +58,9 @@ def _batches(x: Any) -> Iterator[Any]:
     yield from (x[start : start + rows] for start in range(0, len(x), rows))
 
 
-def _predictions(model: keras.Model, x: Any, description: Description | None, positions: Any) -> dict[str, Any]:
+def _predictions(
+    model: keras.Model, x: Inputs, description: Description | None, positions: list[int] | None
+) -> dict[str, Any]:
     run = tf.function(model.predict_step, reduce_retracing=True)
     batches = [run(batch) for batch in _batches(x)]
     if keras.tree.is_nested(batches[0]):
@@ -75,7 +78,7 @@ def _predictions(model: keras.Model, x: Any, description: Description | None, po
     return {"prediction": classes[chances.argmax(-1)], "probability": chances.max(-1).round(6).astype(str).tolist()}
 
 
-def probabilities(outputs: Any, logits: bool) -> tf.Tensor:
+def probabilities(outputs: np.ndarray, logits: bool) -> tf.Tensor:
     """One per class, also for a model with a single output."""
     if outputs.shape[-1] > 1:
         return tf.nn.softmax(outputs) if logits else tf.convert_to_tensor(outputs)

@@ -15,6 +15,7 @@ from keras.src.trainers import data_adapters
 from keras.src.trainers.data_adapters import array_slicing
 from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 
+from trainer.aliases import Batch, Nest
 from trainer.internals.patching import patched
 
 ATTENTION_CORE = "_compute_attention"  # the method of MultiHeadAttention between its projections
@@ -47,7 +48,7 @@ def compile_arguments(model: keras.Model) -> dict[str, Any]:
     return model._compile_config.config
 
 
-def is_activated(output: Any) -> bool:
+def is_activated(output: Nest) -> bool:
     """Whether it is straight out of a softmax or sigmoid."""
     return hasattr(output, "_keras_logits")
 
@@ -56,16 +57,16 @@ def with_policy(layer: keras.Layer, policy: str) -> AbstractContextManager:
     return patched(layer, _dtype_policy=keras.DTypePolicy(policy))
 
 
-def call_model(model: keras.Model, x: Any, training: bool) -> Any:
+def call_model(model: keras.Model, x: Nest, training: bool) -> Nest:
     return model(x, training=training) if model._call_has_training_arg else model(x)
 
 
-def build_symbolically(model: keras.Model, x: Any, training: bool) -> None:
+def build_symbolically(model: keras.Model, x: Nest, training: bool) -> None:
     """Makes the weights that a call on `x` would, without computing anything."""
     backend.compute_output_spec(call_model, model, keras.tree.map_structure(_symbolic, x), training)
 
 
-def _symbolic(tensor: tf.Tensor) -> Any:
+def _symbolic(tensor: tf.Tensor) -> Nest:
     return keras.KerasTensor(tensor.shape, tensor.dtype.name) if isinstance(tensor, tf.Tensor) else tensor
 
 
@@ -77,7 +78,7 @@ def picks_cudnn(layer: keras.layers.LSTM | keras.layers.GRU) -> bool:
     return wanted and bool(rnn.cudnn_ok(*options, getattr(cell, "reset_after", None)))
 
 
-def compute_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, weights: Any, training: bool) -> tf.Tensor:
+def compute_loss(model: keras.Model, x: Nest, y: Nest, y_pred: Nest, weights: Nest, training: bool) -> tf.Tensor:
     return model._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=weights, training=training)
 
 
@@ -115,7 +116,7 @@ def reducing_losses(intercept: Callable[..., tf.Tensor]) -> Iterator[None]:
     reduce = keras_loss.reduce_weighted_values
 
     def reducing(
-        values: Any, sample_weight: Any, mask: tf.Tensor | None, reduction: str | None, dtype: Any
+        values: tf.Tensor, sample_weight: tf.Tensor | None, mask: tf.Tensor | None, reduction: str | None, dtype: str
     ) -> tf.Tensor:
         reduced = reduce(values, sample_weight, mask, reduction, dtype)
         return intercept(reduced, sample_weight, mask, reduction) if len(values.shape) else reduced
@@ -132,7 +133,7 @@ def reducing_losses(intercept: Callable[..., tf.Tensor]) -> Iterator[None]:
         yield
 
 
-def masked_weights(sample_weight: Any, mask: tf.Tensor | None) -> tf.Tensor:
+def masked_weights(sample_weight: tf.Tensor | None, mask: tf.Tensor | None) -> tf.Tensor:
     return keras_loss.apply_mask(sample_weight, mask, "float32", "sum")
 
 
@@ -166,7 +167,7 @@ def substituted(
             aliases[key_of(stand_in)] = key_of(variable)
             stack.enter_context(patched(variable, _value=stand_in))
 
-        def known_key(variable: Any) -> Any:
+        def known_key(variable: keras.Variable) -> object:
             return aliases.get(key_of(variable), key_of(variable))
 
         for optimizer in optimizers:
@@ -175,7 +176,7 @@ def substituted(
         yield
 
 
-def array_inputs(adapter: DataAdapter) -> tuple[Any, int] | None:
+def array_inputs(adapter: DataAdapter) -> tuple[Batch, int] | None:
     """The checked and packed `(x, y, sample_weight)` of an adapter over arrays, and its batch size."""
     if not isinstance(adapter, data_adapters.ArrayDataAdapter):
         return None

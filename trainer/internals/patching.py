@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 
 @contextmanager
-def patched(target: object, **attributes: Any) -> Iterator[None]:
+def patched(target: object, **attributes: object) -> Iterator[None]:
     """Writes to `__dict__`, because Keras's `__setattr__` would track the values as part of the model."""
     if missing := [name for name in attributes if not hasattr(target, name)]:
         # Setting it would change nothing, without a word, once a library has renamed it.

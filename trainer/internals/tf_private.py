@@ -20,6 +20,7 @@ from tensorflow.python.framework import op_callbacks, ops
 from tensorflow.python.grappler import tf_optimizer
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
+from trainer.aliases import Nest
 from trainer.internals.patching import patched
 
 determinism_enabled = tf_config.is_op_determinism_enabled
@@ -52,7 +53,7 @@ def watching_ops(callback: Callable[[str, tuple, dict[str, Any], tuple], None]) 
         inputs: tuple,
         attributes: tuple,
         outputs: tuple,
-        op_name: Any = None,
+        op_name: str | None = None,
         graph: tf.compat.v1.GraphDef = None,
     ) -> None:
         if graph is None:
@@ -73,7 +74,7 @@ def autograph_loops(while_loop: Callable) -> AbstractContextManager:
 def custom_gradient(function: Callable) -> Callable:
     """`tf.custom_gradient`, whose registry would keep every graph alive. Here the op owns its gradient function."""
 
-    def differentiable(*inputs: tf.Tensor) -> Any:
+    def differentiable(*inputs: tf.Tensor) -> Nest:
         outputs = tf.custom_gradient(function)(*inputs)
         if tf.is_symbolic_tensor(first := tf.nest.flatten(outputs)[0]):
             entry = ops._gradient_registry._registry[first.op.get_attr("_gradient_op_type").decode()]
@@ -108,7 +109,7 @@ def device_memory(device: str) -> int:
         pywrap_tfe.TF_DeleteDeviceList(listed)
 
 
-def dealt(dataset: tf.data.Dataset, hands: int) -> tuple[Any, list[tf.data.Iterator]]:
+def dealt(dataset: tf.data.Dataset, hands: int) -> tuple[object, list[tf.data.Iterator]]:
     """A dealer, and iterators on the host that get the dataset's elements in turn for as long as the dealer lives."""
     dealer = multi_device_iterator_ops.OwnedMultiDeviceIterator(dataset, ["CPU:0"] * hands, prefetch_buffer_size=0)
     return dealer, dealer._device_iterators
@@ -130,7 +131,7 @@ def is_published(key: str) -> bool:
     return bool(context.context().get_config_key_value(key, timeout_in_ms=500))
 
 
-def session_config(passes: dict[str, bool]) -> Any:
+def session_config(passes: dict[str, bool]) -> tf.compat.v1.ConfigProto:
     """The `ConfigProto` that functions are optimised under, with these Grappler passes switched."""
     config = context.context().config
     options = config.graph_options.rewrite_options

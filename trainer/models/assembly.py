@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import tensorflow as tf
 
+from trainer.aliases import Nest
 from trainer.config import targets
 from trainer.config.schema import Config, Train
 from trainer.data import paths
@@ -31,7 +33,7 @@ def build(config: Config, data: Description | None) -> keras.Model:
     return model
 
 
-def check_fit(model: keras.Model, data: Description, x: Any) -> Any:
+def check_fit(model: keras.Model, data: Description, x: tf.Tensor) -> Nest:
     """Returns the model's output for the batch `x`."""
     try:
         wanted = model.input_shape if isinstance(model, keras.Sequential | keras.Function) else None

@@ -1,12 +1,10 @@
 """The optimizer, loss and metrics: as configured, else the model's own, else what suits the data."""
 
-from typing import Any
-
 import keras
 
+from trainer.aliases import Json, Nest
 from trainer.config import targets
 from trainer.config.schema import Config
-from trainer.data.batches import Nest
 from trainer.data.examples import Description
 from trainer.errors import BadInput
 from trainer.internals import keras_private
@@ -48,7 +46,7 @@ def gives_logits(y_pred: Nest) -> bool:
     return values.shape[-1] == 1 or values.min() < 0 or abs(values.sum(-1) - 1).max() > 1e-2
 
 
-def _usual_loss(data: Description, y_pred: Nest) -> tuple[Any, Any]:
+def _usual_loss(data: Description, y_pred: Nest) -> tuple[Json, Json]:
     if keras.tree.is_nested(y_pred):
         return None, None
     if data.task == "regression":
@@ -61,7 +59,7 @@ def _usual_loss(data: Description, y_pred: Nest) -> tuple[Any, Any]:
     return kind(from_logits=logits), ["accuracy"]
 
 
-def _loss(chosen: Any, y_pred: Nest) -> Any:
+def _loss(chosen: Json, y_pred: Nest) -> keras.Loss:
     if not isinstance(chosen, str):
         return chosen
     try:
@@ -75,7 +73,7 @@ def _loss(chosen: Any, y_pred: Nest) -> Any:
     return chosen
 
 
-def _metric(chosen: Any) -> Any:
+def _metric(chosen: Json) -> keras.Metric:
     if isinstance(chosen, str) and chosen not in ("accuracy", "acc"):
         try:
             keras.metrics.get(chosen)

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+from trainer.aliases import Json, Record
 from trainer.compilation.plan import mode_label
 from trainer.config.schema import flatten
 from trainer.config.targets import short_name
@@ -43,7 +43,7 @@ def _naturally(path: Path) -> list[tuple[int, str]]:
     return [(int(head) if (head := part.partition("-")[0]).isdigit() else -1, part) for part in path.parts]
 
 
-def compare(paths: Sequence[str | Path]) -> dict[str, Any]:
+def compare(paths: Sequence[str | Path]) -> Record:
     loaded, notes = [], []
     for path in find_runs(paths):
         folder = RunFolder(path)
@@ -66,7 +66,7 @@ def compare(paths: Sequence[str | Path]) -> dict[str, Any]:
     return {"runs": runs, "comparable": not apart, "notes": notes}
 
 
-def _figures(summary: dict[str, Any], timed: list[dict[str, Any]]) -> dict[str, Any]:
+def _figures(summary: Record, timed: list[Record]) -> Record:
     """Speed-up and break-even are over the first run that has a step time."""
     kept = ("status", "steps", "step_ms", "compile_seconds", "peak_memory_mb", "metrics", "effective", "error")
     figures = {key: summary.get(key) for key in kept} | {"speedup": None, "break_even_steps": None}
@@ -77,11 +77,11 @@ def _figures(summary: dict[str, Any], timed: list[dict[str, Any]]) -> dict[str, 
     return figures
 
 
-def _plan(effective: dict[str, Any]) -> str:
+def _plan(effective: Record) -> str:
     return mode_label(*map(effective.get, ("run_eagerly", "xla_reach", "jit_compile"))) if effective else ""
 
 
-def _columns(settings: list[dict[str, Any]]) -> dict[str, list[Any]]:
+def _columns(settings: list[Record]) -> dict[str, list[Json]]:
     """By heading. A group's `_target_` stands for the keys that merely come with it, such as a convnet's filters."""
     values = {key: [one[key] for one in settings] for key in settings[0] if key not in SHOWN_AS_PLAN}
     columns = {}
@@ -96,13 +96,13 @@ def _columns(settings: list[dict[str, Any]]) -> dict[str, list[Any]]:
     return columns
 
 
-def _comes_with(targets: list[Any] | None, column: list[Any]) -> bool:
+def _comes_with(targets: list[Json] | None, column: list[Json]) -> bool:
     if targets is None or len({repr(value) for value in column if value is not None}) > 1:
         return False
     return len(set(map(repr, zip(targets, column, strict=True)))) == len(set(map(repr, targets)))
 
 
-def show(comparison: dict[str, Any]) -> None:
+def show(comparison: Record) -> None:
     runs = comparison["runs"]
     settings = _columns([run["settings"] for run in runs])
     metrics = list(dict.fromkeys(name for run in runs for name in run["metrics"] or {}))

@@ -5,7 +5,6 @@ import socket
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -13,6 +12,8 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.histogram.summary_v2 import histogram_pb
 from tensorboard.plugins.text.summary_v2 import text_pb
+
+from trainer.aliases import Record
 
 
 class EventFile:
@@ -24,14 +25,14 @@ class EventFile:
         self._writer = tf.io.TFRecordWriter(str(folder / name))
         self._write(file_version="brain.Event:2")
 
-    def _write(self, step: int = 0, **content: Any) -> None:
+    def _write(self, step: int = 0, **content: object) -> None:
         self._writer.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())
 
     def restart(self, step: int) -> None:
         """TensorBoard forgets what an earlier process wrote from this step on."""
         self._write(step, session_log=SessionLog(status=SessionLog.START))
 
-    def scalars(self, step: int, values: dict[str, Any]) -> None:
+    def scalars(self, step: int, values: Record) -> None:
         numbers = {tag: value for tag, value in values.items() if isinstance(value, int | float)}
         self.summary(Summary(value=[Summary.Value(tag=tag, simple_value=one) for tag, one in numbers.items()]), step)
 
@@ -41,7 +42,7 @@ class EventFile:
     def text(self, tag: str, markdown: str) -> None:
         self.summary(text_pb(tag, markdown))
 
-    def summary(self, summary: Any, step: int = 0) -> None:
+    def summary(self, summary: Summary, step: int = 0) -> None:
         self._write(step, summary=Summary.FromString(summary.SerializeToString()))
 
     def graph(self, graph: tf.Graph) -> None:

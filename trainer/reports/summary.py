@@ -4,11 +4,11 @@ import importlib.metadata
 import resource
 import sys
 from dataclasses import asdict
-from typing import Any
 
 import keras
 import tensorflow as tf
 
+from trainer.aliases import Json, Record
 from trainer.compilation import precision
 from trainer.config.schema import Config
 from trainer.devices import Devices, hardware
@@ -37,7 +37,7 @@ def peak_device_mb(devices: Devices) -> dict[str, float]:
     return {label: tf.config.experimental.get_memory_info(name)["peak"] / 2**20 for label, name in local}
 
 
-def effective(run: Snapshot) -> dict[str, Any]:
+def effective(run: Snapshot) -> Record:
     plan = run.plan
     on_gpu = run.devices.kind == "GPU"
     return {
@@ -61,7 +61,7 @@ def effective(run: Snapshot) -> dict[str, Any]:
     }
 
 
-def summarise(config: Config, run: Snapshot, status: str, **more: Any) -> dict[str, Any]:
+def summarise(config: Config, run: Snapshot, status: str, **more: Json) -> Record:
     timing = run.timing
     steps = max(timing.steps, 1)
     return {

@@ -3,14 +3,16 @@
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import NoReturn
 
 import psutil
+from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.custom_scalar import layout_pb2
 from tensorboard.plugins.custom_scalar import summary as custom_scalar
 from tensorboard.plugins.hparams import api_pb2
 from tensorboard.plugins.hparams import summary_v2 as hparams
 
+from trainer.aliases import Record
 from trainer.config import targets
 from trainer.config.schema import Config
 from trainer.engine.observers import Observer, Snapshot
@@ -45,14 +47,14 @@ class _AnyValue(hparams.Domain):
     def dtype(self) -> type:
         return self._dtype
 
-    def sample_uniform(self, rng: Any = None) -> Any:
+    def sample_uniform(self, rng: object = None) -> NoReturn:
         raise NotImplementedError
 
-    def update_hparam_info(self, hparam_info: Any) -> None:
+    def update_hparam_info(self, hparam_info: api_pb2.HParamInfo) -> None:
         hparam_info.type = api_pb2.DATA_TYPE_STRING if self._dtype is str else api_pb2.DATA_TYPE_FLOAT64
 
 
-def _layout() -> Any:
+def _layout() -> Summary:
     charts = [
         layout_pb2.Chart(title=title, multiline=layout_pb2.MultilineChartContent(tag=[pattern]))
         for title, pattern in TIMING_CHARTS.items()
@@ -77,7 +79,7 @@ class TensorBoardReport(Observer):
         self._events.summary(hparams.hparams_pb(values, trial_id=self._run_name))
         self._events.summary(_layout())
 
-    def _hparams(self) -> dict[str, Any]:
+    def _hparams(self) -> Record:
         """The same keys and types in every run, or TensorBoard hides rows and columns."""
         run = self._snapshot()
         ran = summary.effective(run)
@@ -114,7 +116,7 @@ class TensorBoardReport(Observer):
         self._events.flush()
         self._written, self._written_step = time.monotonic(), run.progress.step
 
-    def _speed(self, run: Snapshot) -> dict[str, Any]:
+    def _speed(self, run: Snapshot) -> Record:
         blocks, self._steady = self._steady, []
         if not blocks:
             return {}

@@ -1,30 +1,31 @@
 """Printing. Names and values from users are text, never markup."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from trainer.aliases import Record
+
 # A log file has no width, and a wrapped table is hard to search.
 LOG_WIDTH = 400
 
 
 def console() -> Console:
-    plain: dict[str, Any] = {"markup": False, "highlight": False, "emoji": False}
+    plain: Record = {"markup": False, "highlight": False, "emoji": False}
     terminal = Console(**plain)
     return terminal if terminal.is_terminal or terminal.is_jupyter else Console(**plain, width=LOG_WIDTH)
 
 
-def number(value: Any) -> str:
+def number(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
     return "" if value is None else str(value)
 
 
-def table(title: str | None, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
+def table(title: str | None, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     made = Table(
         title=title and Text(title, style="bold"),
         title_justify="left",
@@ -40,11 +41,11 @@ def table(title: str | None, columns: Sequence[str], rows: Iterable[Sequence[Any
     return made
 
 
-def escaped(value: Any) -> str:
+def escaped(value: object) -> str:
     """For TensorBoard's Text tab, which reads Markdown and HTML."""
     return "".join(char if char.isalnum() or char in " .," else f"&#{ord(char)};" for char in number(value))
 
 
-def markdown(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
+def markdown(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     header, *body = (f"| {' | '.join(map(escaped, cells))} |" for cells in (columns, *rows))
     return "\n".join([header, "|---" * len(columns) + "|", *body])

@@ -1,9 +1,8 @@
 """The job that a call of `trainer.fit` describes."""
 
-from typing import Any
-
 import keras
 
+from trainer.aliases import UserData
 from trainer.config.schema import Compile, Config
 from trainer.data.keras_inputs import adapted
 from trainer.devices import on_host
@@ -17,7 +16,7 @@ from trainer.run.job import Job
 DATA = ("x", "y", "sample_weight")
 
 
-def job_of(config: Config, model: keras.Model, call: dict[str, Any]) -> Job:
+def job_of(config: Config, model: keras.Model, call: dict[str, UserData]) -> Job:
     """`call` has the arguments of `Model.fit`, by name."""
     train = config.train
     batch_size = train.batch_size or call["batch_size"]

@@ -2,10 +2,10 @@
 
 import random
 from dataclasses import dataclass, field
-from typing import Any
 
 import keras
 
+from trainer.aliases import Record
 from trainer.config.schema import Config
 from trainer.data.batches import Batches
 from trainer.devices import Devices
@@ -29,7 +29,7 @@ class Job:
     length: RunLength
     callbacks: list[keras.callbacks.Callback] = field(default_factory=list)
     initial_epoch: int = 0
-    data_record: dict[str, Any] | None = None  # how raw files became inputs, to be saved with the model
+    data_record: Record | None = None  # how raw files became inputs, to be saved with the model
 
 
 def prepare(config: Config, job: Job, devices: Devices, seed: int | None = None) -> Prepared:

@@ -3,8 +3,9 @@
 import signal
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from trainer.aliases import UserData
 from trainer.compilation import legality
 from trainer.config.schema import Config
 from trainer.errors import BadInput
@@ -36,7 +37,7 @@ def train_configured(config: Config, resuming: bool, start: Callable[[Config], "
         run.train(lambda: job_of(config, devices))
 
 
-def train_called(config: Config, model: "keras.Model", call: dict[str, Any]) -> "keras.callbacks.History":
+def train_called(config: Config, model: "keras.Model", call: dict[str, UserData]) -> "keras.callbacks.History":
     """The user's model, with the arguments of `Model.fit` in `call`."""
     from trainer.run.called import job_of, pin_as_compiled
     from trainer.run.run import Run

@@ -3,11 +3,11 @@
 import math
 import time
 from dataclasses import asdict
-from typing import Any
 
 import keras
 import numpy as np
 
+from trainer.aliases import Json, Record
 from trainer.config import schema
 from trainer.devices import Devices
 from trainer.engine import identity
@@ -31,7 +31,7 @@ def _named(state: State) -> dict[str, keras.Variable]:
     return {f"{group}/{index}": one for group, members in state.groups().items() for index, one in enumerate(members)}
 
 
-def _learning_rates(state: State) -> list[Any]:
+def _learning_rates(state: State) -> list[Json]:
     rates = [optimizer.get_config().get("learning_rate") for optimizer in state.optimizers]
     return [rate["class_name"] if isinstance(rate, dict) else rate for rate in rates]
 
@@ -43,7 +43,7 @@ def newest_checkpoint(folder: RunFolder | None, devices: Devices) -> Checkpoint 
     return checkpoint
 
 
-def describe(session: Session, feed: Feed) -> dict[str, Any]:
+def describe(session: Session, feed: Feed) -> Record:
     """What must stay the same for a checkpoint to mean anything."""
     return {
         "model": identity.of_model(session.model),
@@ -53,7 +53,7 @@ def describe(session: Session, feed: Feed) -> dict[str, Any]:
     }
 
 
-def check_fits(checkpoint: Checkpoint, described: dict[str, Any], session: Session, folder: RunFolder) -> None:
+def check_fits(checkpoint: Checkpoint, described: Record, session: Session, folder: RunFolder) -> None:
     record = checkpoint.record
     for part, value in described.items():
         # A model that is still in memory has the rate that its callbacks left it.
@@ -87,7 +87,7 @@ class Checkpointer(Observer):
         loop: Loop,
         folder: RunFolder | None,
         callbacks: Callbacks,
-        constants: dict[str, Any],
+        constants: Record,
     ) -> None:
         self._config, self._folder, self._callbacks, self._constants = config, folder, callbacks, constants
         self._loop, self.seconds = loop, 0.0

@@ -5,10 +5,10 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
 
 import keras
 
+from trainer.aliases import Record
 from trainer.config.environment import without_secrets
 from trainer.config.schema import Config
 from trainer.devices import Devices, watchdog
@@ -47,7 +47,7 @@ class Run:
         self.signals = Signals(second_interrupt)
         self.loop: Loop | None = None
         self.checkpointer: resuming.Checkpointer | None = None
-        self.facts: dict[str, Any] = {"resumed_from_step": 0}
+        self.facts: Record = {"resumed_from_step": 0}
         self._began = time.monotonic()
 
     def train(self, make_job: Callable[[], Job]) -> keras.callbacks.History:

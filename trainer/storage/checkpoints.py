@@ -5,11 +5,11 @@ import shutil
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from trainer.aliases import Json, Record
 from trainer.errors import BadInput
 from trainer.storage import files
 
@@ -18,8 +18,10 @@ TENSORS, RECORD, DRAFT = "tensors", "record.json", ".draft"
 
 @dataclass
 class Checkpoint:
-    tensors: dict[str, Any]
-    record: dict[str, Any]
+    """Variables by name, and the JSON record of where the run stood."""
+
+    tensors: dict[str, tf.Tensor]
+    record: Record
     damaged: list[Path] = field(default_factory=list)  # newer ones that could not be read
 
 
@@ -78,7 +80,7 @@ def set_aside(damaged: list[Path]) -> None:
         path.rename(aside)
 
 
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+def _read(path: Path) -> tuple[dict[str, tf.Tensor], Record]:
     stored = json.loads((path / RECORD).read_text())
     if zlib.crc32(json.dumps(stored["record"]).encode()) != stored["crc32"]:
         raise ValueError("wrong checksum")
@@ -88,7 +90,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     return tensors, _with_arrays(stored["record"], tensors)
 
 
-def _without_arrays(value: Any, tensors: dict[str, Any]) -> Any:
+def _without_arrays(value: object, tensors: dict[str, tf.Tensor]) -> Json:
     """Arrays in the record, such as a callback's best weights, are stored among the tensors."""
     if isinstance(value, dict):
         return {key: _without_arrays(item, tensors) for key, item in value.items()}
@@ -101,7 +103,7 @@ def _without_arrays(value: Any, tensors: dict[str, Any]) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _with_arrays(value: Any, tensors: dict[str, Any]) -> Any:
+def _with_arrays(value: Json, tensors: dict[str, tf.Tensor]) -> Json:
     if isinstance(value, dict):
         if "$tensor" in value:
             return tensors.pop(value["$tensor"])

@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+
+from trainer.aliases import Json
 
 
 def sync(path: Path) -> None:
@@ -34,11 +35,11 @@ def write_text(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8")
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(strict(value), indent=1) + "\n")
 
 
-def strict(value: Any) -> Any:
+def strict(value: object) -> Json:
     """JSON has no NaN or infinity, and no arrays but lists."""
     if isinstance(value, dict):
         return {key: strict(item) for key, item in value.items()}

@@ -5,11 +5,11 @@ import os
 import shlex
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import filelock
 import yaml
 
+from trainer.aliases import Record
 from trainer.config.environment import without_secrets
 from trainer.config.schema import Config, flatten
 from trainer.errors import BadInput
@@ -45,7 +45,7 @@ class RunFolder:
         folder.summary()
         return folder
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Record:
         try:
             summary = json.loads(self.summary_file.read_text(encoding="utf-8"))
             newer = summary["format"] > FORMAT
@@ -57,7 +57,7 @@ class RunFolder:
             )
         return summary
 
-    def config(self) -> dict[str, Any]:
+    def config(self) -> Record:
         """As plain data: nothing in it is interpolated or instantiated."""
         try:
             loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -137,7 +137,7 @@ class RunFolder:
     def write_config(self, config: Config) -> None:
         files.write_text(self.config_file, yaml.safe_dump(_as_saved(config), sort_keys=False, allow_unicode=True))
 
-    def write_summary(self, summary: dict[str, Any]) -> None:
+    def write_summary(self, summary: Record) -> None:
         files.write_json(
             self.summary_file, {"format": FORMAT, **summary, "error": without_secrets(summary.get("error"))}
         )
@@ -147,7 +147,7 @@ class RunFolder:
         self.write_summary(before | {"status": status, "error": error})
 
 
-def _as_saved(config: Config) -> dict[str, Any]:
+def _as_saved(config: Config) -> Record:
     """With absolute paths to its inputs, so that the run can be resumed from any folder."""
     saved = asdict(config)
     for group, key in (("data", "path"), ("model", "path"), ("train", "initial_weights")):

@@ -6,19 +6,19 @@ import os
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import keras
 import platformdirs
 import tensorflow as tf
 
+from trainer.aliases import Json, Record
 from trainer.config.schema import Config
 from trainer.devices import hardware
 from trainer.engine import identity
 from trainer.engine.prepared import Prepared
 from trainer.storage import files
 
-REVISION = 3  # raise it when the candidates or the rewrites change
+REVISION = 3  # raise it when the plans to try or the rewrites change
 
 
 def key(config: Config, ready: Prepared) -> str:
@@ -43,7 +43,7 @@ def _file(config: Config, name: str) -> Path:
     return Path(folder).expanduser() / f"{name}.json"
 
 
-def read(config: Config, name: str) -> Any:
+def read(config: Config, name: str) -> Json:
     """Whatever the file holds; the caller takes it only if it is a plan that it would try itself."""
     try:
         return json.loads(_file(config, name).read_text())
@@ -51,7 +51,7 @@ def read(config: Config, name: str) -> Any:
         return None
 
 
-def write(config: Config, name: str, choices: dict[str, Any]) -> None:
+def write(config: Config, name: str, choices: Record) -> None:
     # A cache that cannot be written costs time only.
     with suppress(OSError):
         _file(config, name).parent.mkdir(parents=True, exist_ok=True)

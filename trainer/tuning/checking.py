@@ -1,6 +1,6 @@
 """Whether a plan computes the same loss and gradients as the model run eagerly, as it is written."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -8,11 +8,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from trainer.aliases import Batch, Nest
 from trainer.compilation import precision
 from trainer.compilation.compiler import Compiler
 from trainer.compilation.plan import Plan, Reach
 from trainer.compilation.rewrites import Target
-from trainer.data.batches import Batch, first_rows, rows_of
+from trainer.data.batches import first_rows, rows_of
 from trainer.devices import Devices, cudnn
 from trainer.engine.own_step import losses_in
 from trainer.engine.prepared import Prepared
@@ -44,17 +45,21 @@ def tolerance(policy: str, device: str) -> float:
 def no_randomness(model: keras.Model) -> Iterator[None]:
     """XLA draws other numbers from the same seed, so every draw gives its distribution's middle instead."""
 
-    def uniform(shape: Any, minval: Any = 0, maxval: Any = None, dtype: Any = tf.float32, **_: Any) -> tf.Tensor:
+    def uniform(
+        shape: tf.Tensor, minval: Nest = 0, maxval: Nest = None, dtype: tf.DType = tf.float32, **_: object
+    ) -> tf.Tensor:
         middle = (tf.cast(minval, tf.float32) + tf.cast(1 if maxval is None else maxval, tf.float32)) / 2
         return tf.cast(tf.broadcast_to(middle, shape), dtype)
 
-    def normal(shape: Any, mean: Any = 0.0, stddev: Any = 1.0, dtype: Any = tf.float32, **_: Any) -> tf.Tensor:
+    def normal(
+        shape: tf.Tensor, mean: Nest = 0.0, stddev: Nest = 1.0, dtype: tf.DType = tf.float32, **_: object
+    ) -> tf.Tensor:
         return tf.broadcast_to(tf.cast(mean, dtype), shape)
 
-    def seedless(draw: Any) -> Any:
+    def seedless(draw: Callable) -> Callable:
         return lambda shape, seed=None, *rest, **named: draw(shape, *rest, **named)
 
-    draws = {"uniform": uniform, "normal": normal, "truncated_normal": normal}
+    draws: dict[str, Callable] = {"uniform": uniform, "normal": normal, "truncated_normal": normal}
     with ExitStack() as stack:
         stack.enter_context(patched(tf.random, **draws, **{f"stateless_{k}": seedless(v) for k, v in draws.items()}))
         stack.enter_context(patched(tf.nn.experimental, stateless_dropout=lambda x, **_: x))

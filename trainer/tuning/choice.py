@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
 
+from trainer.aliases import Record
 from trainer.compilation.plan import Plan
 from trainer.compilation.space import PlanSpace
 from trainer.config.schema import Config
@@ -24,7 +24,7 @@ class Choice:
     seconds: float = 0.0
     asked: str = ""  # a digest of what the choice depends on in the config
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Record:
         trials = [trial.record() | {"plan": trial.label} for trial in self.trials]
         return {
             "how": self.how,
@@ -38,7 +38,7 @@ class Choice:
 def choose(
     config: Config,
     ready: Prepared,
-    resumed: dict[str, Any] | None = None,
+    resumed: Record | None = None,
     may_write: bool = True,
     stopped: Callable[[], bool] = lambda: False,
 ) -> Choice:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
-from typing import Any
 
 import tensorflow as tf
 
+from trainer.aliases import Record
 from trainer.compilation.plan import Plan
 from trainer.devices import memory
 from trainer.engine.prepared import Prepared
@@ -65,7 +65,7 @@ class Trial:
     def judge(self, verdict: Verdict, reason: str = "") -> None:
         self.verdict, self.reason = verdict, reason
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> Record:
         fields = {name: value for name, value in asdict(self).items() if name != "reason"}
         return fields | {"verdict": self.outcome}
 

@@ -13,7 +13,7 @@ from trainer.internals import keras_private
 from trainer.internals.patching import patched
 
 ALL = tuple(module.REWRITE for module in (batch_norm, layer_norm, dense, attention, recurrent, pooling, dropout))
-Record = defaultdict[str, set[str]]  # for each rewrite, the layers in which it really took the original's place
+Replaced = defaultdict[str, set[str]]  # for each rewrite, the layers in which it really took the original's place
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def fitting(model: keras.Model, target: Target) -> tuple[str, ...]:
 
 @contextmanager
 def applied(
-    model: keras.Model, names: tuple[str, ...], target: Target, exact: Iterable[keras.Layer], record: Record
+    model: keras.Model, names: tuple[str, ...], target: Target, exact: Iterable[keras.Layer], replaced: Replaced
 ) -> Iterator[None]:
     """The `exact` layers keep float32 products."""
     kept = set(map(id, exact))
@@ -61,18 +61,20 @@ def applied(
             rewrite, layer = match.rewrite, match.layer
             if rewrite.name in names and not match.declined:
                 layers_target = replace(target, bfloat16_products=False) if id(layer) in kept else target
-                stack.enter_context(patched(layer, **{rewrite.method: _method(rewrite, layer, layers_target, record)}))
+                stack.enter_context(
+                    patched(layer, **{rewrite.method: _method(rewrite, layer, layers_target, replaced)})
+                )
         yield
 
 
-def _method(rewrite: Rewrite, layer: keras.Layer, target: Target, record: Record) -> Callable:
+def _method(rewrite: Rewrite, layer: keras.Layer, target: Target, replaced: Replaced) -> Callable:
     original = getattr(layer, rewrite.method)
 
     def method(*arguments: object, **named: object) -> object:
         result = rewrite.replacement(layer, target, original, *arguments, **named)
         if result is NotImplemented:
             return original(*arguments, **named)
-        record[rewrite.name].add(layer.name)
+        replaced[rewrite.name].add(layer.name)
         return result
 
     return method

@@ -8,8 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from trainer.aliases import Nest
 from trainer.compilation.plan import Plan, Precision
-from trainer.data.batches import Nest, leaves_of
+from trainer.data.batches import leaves_of
 from trainer.internals import tf_private
 
 
@@ -65,23 +66,23 @@ def region(function: Callable, target: Target) -> Callable:
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(function: Callable, specs: tuple[tf.TensorSpec, ...]) -> Any:
+def _compiled(function: Callable, specs: tuple[tf.TensorSpec, ...]) -> Callable:
     """Layers of the same kind and shape share one program."""
     return tf.function(function, jit_compile=True, autograph=False).get_concrete_function(*specs)
 
 
-def with_gradient(forward: Callable, backward: Callable, plain: Callable, *inputs: tf.Tensor) -> Any:
+def with_gradient(forward: Callable, backward: Callable, plain: Callable, *inputs: tf.Tensor) -> Nest:
     """`forward(*inputs)` gives outputs and values to keep, and `backward(*inputs, *kept, *grads)` the gradients.
 
     What `forward` keeps is constant to a tape, so a gradient of the gradient is taken through `plain` instead.
     """
 
     @tf_private.custom_gradient
-    def differentiable(*inputs: tf.Tensor) -> tuple[Any, Callable]:
+    def differentiable(*inputs: tf.Tensor) -> tuple[Nest, Callable]:
         # A tape that watched the inputs would make a region store every step of its own gradient.
         outputs, kept = forward(*map(tf.stop_gradient, inputs))
 
-        def gradient(*grads: tf.Tensor) -> Any:
+        def gradient(*grads: tf.Tensor) -> Nest:
             grads = tuple(map(tf.convert_to_tensor, grads))
             if not tf_private.tape_is_recording():
                 return backward(*inputs, *kept, *grads)
@@ -97,7 +98,7 @@ def with_gradient(forward: Callable, backward: Callable, plain: Callable, *input
 
 @functools.lru_cache(maxsize=256)
 def _recomputing(function: Callable, count: int) -> Callable:
-    def backward(*tensors: tf.Tensor) -> Any:
+    def backward(*tensors: tf.Tensor) -> Nest:
         with tf.GradientTape() as tape:
             tape.watch(tensors[:count])
             output = function(*tensors[:count])

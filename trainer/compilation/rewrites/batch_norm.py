@@ -5,8 +5,8 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
+from trainer.aliases import Nest
 from trainer.compilation.rewrites.base import Rewrite, Target
-from trainer.data.batches import Nest
 
 SMALLEST_EPSILON = 1.001e-5  # that cuDNN takes
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
+from trainer.aliases import Nest
 from trainer.compilation.rewrites.base import Rewrite, Target, recomputed
 from trainer.compilation.rewrites.products import project
-from trainer.data.batches import Nest
 
 # Keras spells these out in several ops.
 COSTLY = (keras.activations.gelu, keras.activations.silu, keras.activations.mish)

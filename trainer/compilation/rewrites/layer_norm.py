@@ -6,8 +6,8 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
+from trainer.aliases import Nest
 from trainer.compilation.rewrites.base import Rewrite, Target, region, with_gradient
-from trainer.data.batches import Nest
 
 
 def declines(layer: keras.Layer, _: Target) -> str | None:

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
+from trainer.aliases import Nest
 from trainer.compilation.rewrites.base import Rewrite, Target
-from trainer.data.batches import Nest
 from trainer.internals import tf_private
 
 KINDS = (keras.layers.MaxPool1D, keras.layers.MaxPool2D, keras.layers.MaxPool3D)

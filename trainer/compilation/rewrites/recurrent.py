@@ -5,16 +5,15 @@ all steps are projected at once, and each kernel's gradient is one product. The 
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import tensorflow as tf
 
+from trainer.aliases import Nest
 from trainer.compilation.rewrites.base import Rewrite, Target
 from trainer.compilation.rewrites.cells import CELLS
 from trainer.compilation.rewrites.products import project
 from trainer.compilation.rewrites.time_loop import TimeLoop
-from trainer.data.batches import Nest
 from trainer.devices import hardware
 
 # A step's work is too small to share among cores, so each core runs the loop on rows of its own.
@@ -57,7 +56,7 @@ def inner_loop(
     return outputs[:, -1], outputs, states
 
 
-def _lanes(rows: int | None, target: Target) -> Any:
+def _lanes(rows: int | None, target: Target) -> int | list[int]:
     if rows is None or target.device != "CPU":
         return 1
     lanes = max(min(MAX_LANES, hardware.cores(), rows // LEAST_ROWS_PER_LANE), 1)
