@@ -8,7 +8,7 @@ train: $(VENV)/installed
 	$(BIN)/python -m trainer $(ARGS)
 
 test: $(VENV)/installed
-	$(BIN)/python -m pytest -q -n 2 $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

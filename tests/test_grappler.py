@@ -45,7 +45,7 @@ def planted(x, rows):
     simplified = tf.negative(tf.negative(tf.tanh(x)))
     checked = tf.debugging.check_numerics(tf.stop_gradient(x), "planted")
     counted = tf.cast(tf.reduce_prod(tf.shape(tf.where(x > 0))), tf.float32)
-    never = tf.while_loop(lambda turn, _: turn < 0, lambda turn, y: (turn + 1, tf.math.sinh(y)), (0, x))
+    never = tf.cond(tf.constant(True), lambda: tf.math.cosh(x), lambda: tf.math.sinh(x)) * 2
     called = uninlined(specialisable)(x, tf.constant(2.0))
     uninlined(preferred, api_implements="bend", api_preferred_device="CPU").get_concrete_function(x).add_to_graph()
     selected = uninlined(general, api_implements="bend", api_preferred_device="TPU")(x)
@@ -108,7 +108,7 @@ def test_the_layout_switch_changes_a_graph_for_a_gpu():
     with tf.Graph().as_default() as graph, tf.device(gpu.name):
         x = tf.compat.v1.placeholder(tf.float32, [4, 4, 4, 4])
         graph.add_to_collection("train_op", tf.identity(tf.nn.conv2d(x, tf.ones([3, 3, 4, 4]), 1, "SAME")).op)
-    meta = tf.compat.v1.train.export_meta_graph(graph=graph)
+        meta = tf.compat.v1.train.export_meta_graph(graph=graph)
 
     def layout(enabled):
         config = tf_private.session_config({"layout_optimizer": enabled})
