@@ -66,7 +66,9 @@ def optimised_ops(name, enabled):
         compiler.entry(planted)(tf.ones([4, 4, 4, 4]), tf.constant(1, tf.int64))
     nodes = max(graphs, key=lambda graph: len(graph.node)).node
     called = [
-        re.findall("specialized|general|preferred", node.attr["f"].func.name) for node in nodes if "f" in node.attr
+        re.findall(r"(specialisable(?=_\d+$)|general|preferred)", node.attr["f"].func.name)
+        for node in nodes
+        if "f" in node.attr
     ]
     placed = [f"{node.op} on {node.device[-5:]}" for node in nodes]
     return Counter([*(node.op for node in nodes), *placed, *(word for words in called for word in words)])
@@ -81,7 +83,7 @@ REMOVES = {
     "arithmetic_optimization": "Neg",
     "dependency_optimization": "Identity",
     "loop_optimization": "Sinh",
-    "function_optimization": "Const",  # which becomes part of the function that it was passed to
+    "function_optimization": "specialisable",  # whose call gives way to one with the constant built in
     "shape_optimization": "Prod",
     "debug_stripper": "CheckNumerics",
     "scoped_allocator_optimization": "CollectiveReduce",

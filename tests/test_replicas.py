@@ -224,6 +224,21 @@ def test_all_reduce_methods(way):
     assert summary("run")["devices"] == ["CPU:1", "CPU:3"]
 
 
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_a_ring_sums_an_embedding_s_slices_of_any_length(accumulation):
+    def make():
+        stack = [layers.Embedding(7, 3), layers.GlobalAveragePooling1D(), layers.Dense(1)]
+        model = keras.Sequential([keras.Input((None,), dtype="int32"), *stack])
+        model.compile("adam", "mse")
+        return model
+
+    data = tf.data.Dataset.range(2, 14).map(lambda n: (tf.reshape(tf.range(3 * n) % 7, [3, n]), tf.ones([3])))
+    ours, alone, more = seeded(make), seeded(make), [*GRAPH, f"train.accumulation_steps={accumulation}"]
+    fit(ours, data, overrides=[*more, *replicas(2), "distribute.all_reduce=ring"])
+    fit(alone, data, overrides=more)
+    assert_same_weights(ours, alone)
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

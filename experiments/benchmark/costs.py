@@ -160,7 +160,8 @@ def wear_callback():
 
 
 def wear_data():
-    return tuple(array[: 300 * 8] for array in MLP.data()), None
+    """300 batches of 8 an epoch, once a fifth is held out."""
+    return tuple(array[: 375 * 8] for array in MLP.data())
 
 
 @check

@@ -35,6 +35,7 @@ class Devices:
     worker: int = 0
     workers: int = 1
     options: Any = None  # for collectives
+    sums_by_collectives: bool = False  # NCCL or a ring, and not plain copies between devices
     notes: list[str] = field(default_factory=list)  # what the user should know of this choice
     # How many collectives were begun and ended, which a watchdog reads while the main thread is inside TensorFlow.
     collectives: tf.Variable | None = None

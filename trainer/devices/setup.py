@@ -73,7 +73,7 @@ def _select(config: Distribute) -> Devices:
         if config.strategy == "mirrored" and len(names) == 1:
             notes.append("There is one device to mirror; distribute.virtual_devices=2 splits it, to try several.")
         several = config.strategy == "mirrored" and (len(names) > 1 or config.devices)
-        devices = _devices_of(_mirrored(names, kind, config), config) if several else Devices(names[:1])
+        devices = _mirrored(names, kind, config) if several else Devices(names[:1])
     devices.notes += notes
     return devices
 
@@ -118,7 +118,7 @@ def _names(config: Distribute, kind: str) -> list[str]:
     return list(dict.fromkeys(listed)) or present[: config.virtual_devices]
 
 
-def _mirrored(names: list[str], kind: str, config: Distribute) -> tf.distribute.Strategy:
+def _mirrored(names: list[str], kind: str, config: Distribute) -> Devices:
     method = config.all_reduce
     virtual = kind == "CPU" or len(tf.config.get_visible_devices("GPU")) < len(names)
     if method in ("nccl", "hierarchical_copy") and virtual:
@@ -129,7 +129,9 @@ def _mirrored(names: list[str], kind: str, config: Distribute) -> tf.distribute.
         # Virtual devices share their memory, so a plain sum beats passing chunks round a ring.
         method = "one_device" if virtual else "collective"
     with tf_private.own_collective_group(len(_selected) + 1):
-        return tf.distribute.MirroredStrategy(names, CROSS_DEVICE_OPS[method]() if method in CROSS_DEVICE_OPS else None)
+        cross_device_ops = CROSS_DEVICE_OPS[method]() if method in CROSS_DEVICE_OPS else None
+        strategy = tf.distribute.MirroredStrategy(names, cross_device_ops)
+    return _devices_of(strategy, config, collective=cross_device_ops is None)
 
 
 def _options(config: Distribute) -> tf.distribute.experimental.CommunicationOptions:
@@ -140,11 +142,11 @@ def _options(config: Distribute) -> tf.distribute.experimental.CommunicationOpti
     return tf.distribute.experimental.CommunicationOptions(implementation=way)
 
 
-def _devices_of(strategy: tf.distribute.Strategy, config: Distribute) -> Devices:
+def _devices_of(strategy: tf.distribute.Strategy, config: Distribute, collective: bool = True) -> Devices:
     names = list(strategy.extended.worker_devices)
     workers = strategy.num_replicas_in_sync // len(names)
     worker = cluster.rank(strategy.cluster_resolver) if workers > 1 else 0
-    devices = Devices(names, strategy, worker, workers, _options(config))
+    devices = Devices(names, strategy, worker, workers, _options(config), sums_by_collectives=collective)
     if workers > 1 or (len(names) > 1 and devices.kind == "GPU"):
         with tf_private.outside_strategy_scope(), on_host():
             devices.collectives = tf.Variable([0, 0], dtype=tf.int64, trainable=False)

@@ -25,6 +25,11 @@ class Agreement:
     def stop_evaluating(self) -> bool:
         return bool(self._devices.all_reduce_max(self._model.stop_evaluating))
 
+    def one_update_per_call(self, program: Program) -> bool:
+        """Within a call, a collective takes tensors of one shape only."""
+        devices = self._devices
+        return devices.sums_by_collectives and bool(devices.all_reduce_max(program.step.sums_varying_slices))
+
     def step_seconds(self, block: Block) -> float | None:
         """The slowest worker's, if the block shows it: none may have compiled."""
         seconds = self._devices.all_reduce_max(block.seconds / max(block.steps, 1))
@@ -53,4 +58,7 @@ class BlockRunner:
         steps = min(max_steps, max(int(seconds / self._step_seconds), 1) if self._step_seconds else UNTIMED_BLOCK_STEPS)
         if self._pinned:
             steps = min(steps, self._pinned - done % self._pinned)
-        return self.program.step.accumulation.ending_on_an_update(int(steps), done)
+        accumulation = self.program.step.accumulation
+        if self._agreement.one_update_per_call(self.program):
+            steps = min(steps, accumulation.steps - done % accumulation.steps)
+        return accumulation.ending_on_an_update(int(steps), done)

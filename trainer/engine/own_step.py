@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from trainer.aliases import Batch
 from trainer.compilation.compiler import Compiler
+from trainer.data.batches import leaves_of
 from trainer.engine.replicas import OneReplica
 from trainer.engine.step import Step
 from trainer.feeds import Feed
@@ -24,6 +25,8 @@ class OwnStep(Step):
     def __init__(self, compiler: Compiler, replicas: OneReplica, training: bool, feed: Feed) -> None:
         super().__init__(compiler, replicas, training, 1, feed)
         self.returned = self.state.returned if training else {}
+        # What it sums is out of our sight.
+        self.sums_varying_slices = training and not all(leaf.shape.is_fully_defined() for leaf in leaves_of(feed.spec))
 
     def __call__(self, shards: list[Shard]) -> tf.Tensor:
         # On several replicas the step's optimizer sums the gradients itself, as under `Model.fit`.

@@ -58,6 +58,7 @@ class Step:
         self._spec = feed.spec
         self.graph: tf.Graph | None = None  # the first one traced, to look at
         self.returned: dict[str, Any] = self.state.returned if self.training or not self.state.own_step else {}
+        self.sums_varying_slices = False  # an embedding's gradient, whose length changes with the batch
         self._packer = Packer()
         self.accumulation = Accumulation(accumulation, self._packer, replicas.devices)
 
@@ -77,6 +78,9 @@ class Step:
             return self.replicas.each(lambda replica, shard: self._run_whole[replica](shard.batch), shards)[0]
         each = self.replicas.each_in_lockstep if self.in_lockstep else self.replicas.each
         parts = each(self._timed_part, shards)
+        for shard, part in zip(shards, parts, strict=True):
+            if not (isinstance(shard.rows, int) and shard.rows == 0):
+                self.sums_varying_slices |= any(one.values.shape[0] is None for one in part.slices)
         if self.accumulation.steps == 1:
             return self._reduce_and_finish(parts)
         self.replicas.each(self.accumulation.add, parts)
