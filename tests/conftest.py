@@ -63,6 +63,13 @@ def small_heap():
     gc.freeze()
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    from support import Clock
+
+    return Clock(monkeypatch)
+
+
 @dataclass
 class Result:
     status: int

@@ -1,11 +1,13 @@
 """Models, data and comparisons that several test files use."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
 import trainer
@@ -14,10 +16,14 @@ from trainer.data.keras_inputs import adapted
 from trainer.devices import select
 from trainer.engine.progress import RunLength
 from trainer.run.job import Job, prepare
+from trainer.tuning.standings import Standings
+from trainer.tuning.tuner import Tuner
 
 REPOSITORY = Path(__file__).parent.parent
 GRAPH, XLA, EAGER = ["compile=graph"], ["compile=xla"], ["compile=eager"]
 both_modes = pytest.mark.parametrize("mode", [GRAPH, XLA], ids=["graph", "xla"])
+# With the `clock` fixture, `auto` moves to XLA within a few steps, as it does in a long run.
+graph_and_auto = pytest.mark.parametrize("mode", [GRAPH, []], ids=["graph", "auto"])
 one_and_two_gpus = pytest.mark.parametrize("gpus", [pytest.param(n, marks=pytest.mark.gpus(n)) for n in (1, 2)])
 SPARE_THREADS = 8  # TensorFlow's pools grow a little with the load, where a leak adds several threads a step
 
@@ -91,9 +97,20 @@ def assert_same_history(history, other, tolerance=2e-4):
         np.testing.assert_allclose(history[key], other[key], rtol=tolerance, atol=tolerance / 10, err_msg=key)
 
 
+def with_dense_gradients(model):
+    """Keras squares and clips an embedding's gradient token by token, unless it is given the gradient whole."""
+    if model.optimizer is not None:
+        optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+        apply = optimizer.apply
+        vars(optimizer)["apply"] = lambda grads, weights: apply(
+            [one if one is None else tf.convert_to_tensor(one) for one in grads], weights
+        )
+    return model
+
+
 def assert_like_keras(make, arguments, overrides, tolerance=2e-5):
     """`arguments` is a function, since generators and callbacks cannot be used twice."""
-    ours, theirs = seeded(make), seeded(make)
+    ours, theirs = seeded(make), with_dense_gradients(seeded(make))
     expected = seeded(lambda: theirs.fit(**{"verbose": 0, "shuffle": False} | arguments()).history)
     assert_same_history(seeded(lambda: fit(ours, **arguments(), overrides=overrides)), expected)
     assert_same_weights(ours, theirs, tolerance)
@@ -116,6 +133,37 @@ def scalars(run):
 
     events = EventAccumulator(str(run)).Reload()
     return {tag: [(one.step, one.value) for one in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+
+
+class Clock:
+    """Stands for the tuner's clock and its step times, so that no test of a decision depends on the machine.
+
+    An hour has passed whenever the tuner looks. A step takes what `ms` gives for its reach, times `by_plan(plan)`.
+    """
+
+    def __init__(self, monkeypatch):
+        self.ms = {None: 100.0, "update": 80.0, "step": 60.0, "block": 50.0}
+        self.by_plan, self.passed, self.ran = lambda plan: 1, 3600.0, []
+        observe, can_afford = Tuner.observe, Standings.can_afford
+
+        def observed(tuner, program, block, short):
+            self.ran += [program.plan] * block.steps * program.step.training
+            seconds = block.steps * self.ms[program.plan.xla_reach] * self.by_plan(program.plan) / 1e3
+            observe(tuner, program, block if block.compiled else replace(block, seconds=seconds), short)
+
+        monkeypatch.setattr(Tuner, "observe", observed)
+        monkeypatch.setattr(Standings, "can_afford", lambda one, seconds, _: can_afford(one, seconds, self.passed))
+
+    @property
+    def reaches(self):
+        """That have trained real steps."""
+        return {plan.xla_reach for plan in self.ran}
+
+
+def tuned(model, overrides=(), data=None, epochs=40, **arguments):
+    """What the tuner has found after a run of the model."""
+    fit(model, *(data or classes(32)), **{"batch_size": 8} | arguments, epochs=epochs, overrides=list(overrides))
+    return list(vars(model)["_trainer_session"].standings.values())[-1]
 
 
 def custom(model, data="arrays"):

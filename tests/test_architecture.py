@@ -74,4 +74,6 @@ def test_nothing_else_is_private():
         # Nor by name, for `getattr` or as a keyword.
         names = [node.value for node in nodes(file, ast.Constant)] + [node.arg for node in nodes(file, ast.keyword)]
         private = {name for name in names if isinstance(name, str) and re.fullmatch(r"_[a-z]\w*(?<!_)", name)}
-        assert private <= {"_trainer_session", "_layout", "_train", "_val", "_test"}, file  # our own, and suffixes
+        assert private <= {"_trainer_session", "_trainer_run", "_layout", "_train", "_val", "_test"}, (
+            file
+        )  # our own, and suffixes

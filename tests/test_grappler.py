@@ -14,7 +14,6 @@ from tensorflow.python.grappler import cluster
 
 from trainer.compilation.compiler import Compiler
 from trainer.compilation.plan import Plan
-from trainer.compilation.rewrites import Target
 from trainer.config.schema import Grappler
 from trainer.internals import tf_private
 
@@ -61,7 +60,7 @@ def planted(x, rows):
 
 def optimised_ops(name, enabled):
     """Each op counts by its type, by its type and device, and by the function that it calls."""
-    compiler = Compiler(keras.Sequential(), Plan(grappler=((name, enabled),)), Target("CPU"))
+    compiler = Compiler(keras.Sequential(), Plan(grappler=((name, enabled),)))
     with context.collect_graphs(optimized=True) as graphs:
         compiler.entry(planted)(tf.ones([4, 4, 4, 4]), tf.constant(1, tf.int64))
     nodes = max(graphs, key=lambda graph: len(graph.node)).node

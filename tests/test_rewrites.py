@@ -13,6 +13,7 @@ from trainer.compilation import rewrites
 from trainer.compilation.compiler import Compiler
 from trainer.compilation.plan import Plan
 from trainer.config.schema import REWRITES
+from trainer.tuning.layer_check import check_layers
 
 reaches = st.sampled_from([None, "update", "step"])
 yes_no = st.booleans()
@@ -59,10 +60,20 @@ def check(
         return gradients([tf.compat.v1.placeholder_with_default(one, [None, *one.shape[1:]]) for one in data])
 
     expected = results(gradients)
-    entry = Compiler(model, plan, target).entry(unknown_batch if dynamic else gradients, "step")
+    entry = Compiler(model, plan).entry(unknown_batch if dynamic else gradients, "step")
     for ours, theirs in zip(results(entry), expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=tolerance * max(np.abs(theirs).max(initial=0), 1))
     assert len(entry.compiler.rewritten[name]) == replaced
+    if training and order == 1 and not dynamic:
+        assert_passes_the_layer_check(model, plan, data, replaced)
+
+
+def assert_passes_the_layer_check(model, plan, data, replaced):
+    model.compile("sgd", "mse")
+    targets = [one.numpy() for one in keras.tree.flatten(model(data))]
+    _, ready = prepared(model, data=(data, targets), batch_size=len(data[0]))
+    assert check_layers(ready, plan) == []
+    assert len(ready.session.checked - ready.session.unfit.keys()) >= replaced
 
 
 def test_the_config_knows_every_rewrite():
@@ -177,21 +188,18 @@ def test_pooling(use_bias, activation, padding, stride, also_read):
 
 
 @pytest.mark.parametrize("rate", [0.5, 0.1])
-@pytest.mark.parametrize("reach", [None, "step"])
-def test_dropout_has_the_rate_and_keeps_the_mean(rate, reach):
-    model = keras.Sequential([keras.Input((333,)), layers.Dropout(rate, seed=0)])
-    plan = Plan(xla_reach=reach, rewrites=("thrifty_dropout",))
-    entry = Compiler(model, plan, rewrites.Target.of(plan, "CPU")).entry(lambda x, on: model(x, training=on), "step")
-    outputs = entry(tf.ones((302, 333)), True).numpy()
+@pytest.mark.parametrize("reach", [None, "update", "step"])
+@pytest.mark.parametrize("dtype", ["float32", "mixed_bfloat16"])
+def test_dropout_has_keras_s_masks(rate, reach, dtype):
+    ours, theirs = (
+        keras.Sequential([keras.Input((333,)), layers.Dropout(rate, seed=0, dtype=dtype)]) for _ in range(2)
+    )
+    plan, ones = Plan(xla_reach=reach, rewrites=("thrifty_dropout",)), tf.ones((301, 333))
+    entry = Compiler(ours, plan).entry(lambda x, on: ours(x, training=on), "step")
+    for training in (True, True, False):
+        pair = [np.asarray(one, "float32") for one in (entry(ones, training), theirs(ones, training=training))]
+        np.testing.assert_allclose(*pair, rtol=1e-6 if dtype == "float32" else 0.01)
     assert len(entry.compiler.rewritten["thrifty_dropout"]) == 1
-    assert np.unique(outputs) == pytest.approx([0, 1 / (1 - rate)], rel=1e-4)
-    assert np.mean(outputs == 0) == pytest.approx(rate, abs=0.005)
-    first, second = outputs.ravel(), entry(tf.ones((302, 333)), True).numpy().ravel()
-    # Independent of the neighbours at any distance, and of the next mask however it is shifted.
-    first, second = (np.fft.rfft((one - one.mean()) / one.std()) for one in (first, second))
-    for products in (np.fft.irfft(first * first.conj())[1:], np.fft.irfft(first * second.conj())):
-        assert np.abs(products).max() / outputs.size < 0.02
-    assert entry(tf.ones((2, 333)), False).numpy().min() == 1
 
 
 CASES = {

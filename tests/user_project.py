@@ -173,3 +173,24 @@ class Threads(keras.callbacks.Callback):
     def on_epoch_end(self, epoch, logs=None):
         with open(f"threads-{os.getpid()}", "a") as file:
             print(psutil.Process().num_threads(), file=file)
+
+
+def first_release_script(run, order=1, crash_at=None):
+    import trainer
+
+    def crash(epoch, logs):
+        if epoch == crash_at:
+            raise RuntimeError("crash")
+
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(4, "tanh"), keras.layers.Dense(1)])
+    model.compile(keras.optimizers.Adam(0.05), "mse")
+    x = np.random.default_rng(0).normal(size=(40, 2))
+    steering = [
+        keras.callbacks.EarlyStopping(patience=4, restore_best_weights=True),
+        keras.callbacks.ReduceLROnPlateau(patience=2),
+    ]
+    callbacks = [*steering, keras.callbacks.LambdaCallback(on_epoch_begin=crash)][::order]
+    overrides = ["compile=graph", f"run_dir={run}", "checkpoint.every_steps=7", "checkpoint.keep=1"]
+    trainer.fit(model, x, x[:, 0], 8, 30, 0, callbacks, validation_data=(x, -x[:, 0]), overrides=overrides)
+    return model

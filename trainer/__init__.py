@@ -1,6 +1,6 @@
 """Train Keras 3 models on TensorFlow with measured compile choices. Importing this does not load TensorFlow."""
 
-from trainer.api import fit, start
+from trainer.api import enabled, fit, start
 from trainer.errors import BadInput, Diverged, Interrupted, TrainerError
 
-__all__ = ["BadInput", "Diverged", "Interrupted", "TrainerError", "fit", "start"]
+__all__ = ["BadInput", "Diverged", "Interrupted", "TrainerError", "enabled", "fit", "start"]

@@ -1,7 +1,10 @@
 """The Python door."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from trainer.aliases import UserData
 from trainer.errors import BadInput
@@ -14,6 +17,8 @@ if TYPE_CHECKING:
 # The model and the call's arguments settle these.
 NOT_FOR_FIT = ("model", "data", "optimizer", "schedule", "loss", "metrics")
 
+Function = TypeVar("Function", bound=Callable)
+
 
 def start(overrides: Sequence[str] = ()) -> None:
     """Split devices, join other workers or size thread pools. TensorFlow allows that only before a model is built."""
@@ -22,6 +27,25 @@ def start(overrides: Sequence[str] = ()) -> None:
     start_tensorflow(_config(overrides))
 
 
+def _under_the_model_s_own_fit(train: Function) -> Function:
+    """A model's own `fit` gets just the arguments that were given, and we train once it hands on to Keras's."""
+
+    @functools.wraps(train)
+    def fit(*arguments: Any, overrides: Sequence[str] = (), **named: Any) -> Any:
+        from trainer.run import intercepting
+
+        model, *rest = arguments or [named.pop("model")]
+        ours = functools.partial(train, overrides=overrides)
+        if not intercepting.must_go_through_own_fit(model):
+            return ours(model, *rest, **named)
+        _config(overrides)
+        with intercepting.fit_replaced(ours, only=model):
+            return model.fit(*rest, **named)
+
+    return cast(Function, fit)
+
+
+@_under_the_model_s_own_fit
 def fit(
     model: "keras.Model",
     x: UserData = None,
@@ -48,6 +72,16 @@ def fit(
     from trainer.run.launching import train_called
 
     return train_called(_config(overrides), model, call)
+
+
+@contextmanager
+def enabled(overrides: Sequence[str] = ()) -> Iterator[None]:
+    """Inside it, `model.fit` is `trainer.fit` with these overrides, for libraries that call `fit` themselves."""
+    from trainer.run import intercepting
+
+    _config(overrides)
+    with intercepting.fit_replaced(functools.partial(inspect.unwrap(fit), overrides=overrides)):
+        yield
 
 
 def _config(overrides: Sequence[str]) -> "Config":

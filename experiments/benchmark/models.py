@@ -46,6 +46,52 @@ class Workload:
         return x, np.where(random.random(y.shape) < 0.2, 0, y).astype("int32")
 
 
+class Dcgan:
+    """A small DCGAN, with a train step of its own and an optimizer for each half."""
+
+    batch_size, steps, noise = 32, 24, 32
+
+    def compiled(self):
+        import keras
+        import tensorflow as tf
+
+        keras.utils.set_random_seed(0)
+        nn, noise = keras.layers, self.noise
+
+        def stages(kind, *filters):
+            return [layer for count in filters for layer in (kind(count, 4, 2, "same"), nn.LeakyReLU(0.2))]
+
+        class Gan(keras.Model):
+            def __init__(self):
+                super().__init__()
+                start = [keras.Input((noise,)), nn.Dense(7 * 7 * 32), nn.Reshape((7, 7, 32)), nn.BatchNormalization()]
+                self.maker = keras.Sequential([*start, *stages(nn.Conv2DTranspose, 32, 16), nn.Conv2D(1, 3, 1, "same")])
+                self.judge = keras.Sequential(
+                    [keras.Input((28, 28, 1)), *stages(nn.Conv2D, 16, 32), nn.Flatten(), nn.Dense(1)]
+                )
+                self.optimizers = [keras.optimizers.Adam(2e-4), keras.optimizers.Adam(2e-4)]
+                self.seeds, self.built = keras.random.SeedGenerator(0), True
+
+            def train_step(self, real):
+                with tf.GradientTape(persistent=True) as tape:
+                    made = self.maker(keras.random.normal((tf.shape(real)[0], noise), seed=self.seeds), training=True)
+                    of_made, of_real = self.judge(made), self.judge(real)
+                    surprise = [tf.reduce_mean(tf.nn.softplus(logits)) for logits in (-of_made, of_made, -of_real)]
+                    losses = {"maker_loss": surprise[0], "judge_loss": surprise[1] + surprise[2]}
+                for half, optimizer, loss in zip(
+                    (self.maker, self.judge), self.optimizers, losses.values(), strict=True
+                ):
+                    optimizer.apply(tape.gradient(loss, half.trainable_weights), half.trainable_weights)
+                return losses
+
+        model = Gan()
+        model.compile()
+        return model
+
+    def data(self) -> tuple[np.ndarray]:
+        return (np.random.default_rng(0).random((self.steps * self.batch_size, 28, 28, 1), "float32"),)
+
+
 def chain(x, *layers):
     for layer in layers:
         x = layer(x)

@@ -32,7 +32,7 @@ def start(config: Config) -> "Devices":
 
 
 def load_tensorflow(warnings: bool = False) -> None:
-    """With `warnings`, it shows why CUDA does not load. Target TF_CPP_MIN_LOG_LEVEL yourself shows that level."""
+    """With `warnings`, it shows why CUDA does not load. Setting TF_CPP_MIN_LOG_LEVEL yourself shows that level."""
     # Child processes inherit the level, and must be able to tell ours from the user's.
     if "TF_CPP_MIN_LOG_LEVEL" in os.environ and not os.environ.get("TRAINER_QUIET"):
         return

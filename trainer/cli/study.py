@@ -20,7 +20,7 @@ from trainer.storage import files
 
 if TYPE_CHECKING:
     from trainer.engine.prepared import Prepared
-    from trainer.tuning.race import Trial
+    from trainer.tuning.trials import Trial
 
 
 @contextmanager
@@ -60,7 +60,7 @@ def explain(arguments: list[str]) -> None:
     with _prepared(config) as ready:
         from trainer.diagnostics import explanation
         from trainer.diagnostics.explain import explain as explain_plan
-        from trainer.tuning.choice import likely_plan
+        from trainer.tuning.opening import likely_plan
 
         plan, how = likely_plan(config, ready)
         print(f"plan     {plan} ({how})")
@@ -82,7 +82,10 @@ def tune(arguments: list[str]) -> None:
             flush=True,
         )
         trials, winner = survey.race_all(config.compile, ready)
-        cache.write(config, cache.key(config, ready), winner.plan.measured())
+        beaten = [trial.plan.measured() for trial in trials if trial is not winner]
+        # A run a quarter as long as this one would be is near enough.
+        found = cache.Remembered(winner.plan.measured(), ready.situation.steps / 4, beaten)
+        cache.write(config, cache.key(config, ready), ready, found)
         settings = survey.process_settings_to_try(config.compile, ready.situation.device, winner.plan)
     # The winner runs once more alone, so that each of these is compared with a process like its own.
     apart = [_in_fresh_process(config, winner.plan, one) for one in [{}, *settings]] if settings else []

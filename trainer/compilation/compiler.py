@@ -2,15 +2,16 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from trainer.aliases import Nest
-from trainer.compilation import blockers, control_flow, precision, rewrites
+from trainer.compilation import blockers, control_flow, draws, precision, rewrites
 from trainer.compilation.plan import Plan, Reach
 from trainer.devices import HOST, Devices, cudnn
 from trainer.internals import keras_private, tf_private
@@ -18,13 +19,25 @@ from trainer.internals.patching import patched
 
 
 class Compiler:
-    """Turns plain functions into compiled ones, inside which the model follows a plan."""
+    """Turns plain functions into compiled ones, inside which the model follows a plan.
 
-    def __init__(self, model: keras.Model, plan: Plan, target: rewrites.Target, devices: Devices = HOST) -> None:
-        self.model, self.plan, self.target = model, plan, target
+    `unfit` are the rewrites that failed their check in one layer, which then stays as it is.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        plan: Plan,
+        devices: Devices = HOST,
+        steady_shapes: bool = True,
+        unfit: Container[rewrites.Key] = (),
+    ) -> None:
+        self.model, self.plan, self._unfit = model, plan, unfit
+        lowers = plan.precision is not None and precision.own_precision(model) == "float32"
+        self.target = replace(rewrites.Target.of(plan, devices.kind, steady_shapes), float32_draws=lowers)
         self.uses_cudnn = not plan.model_in_xla and cudnn.runs(model, devices.names[0])
         self.autograph = False
-        self.rewritten: rewrites.Replaced = defaultdict(set)
+        self.rewritten: dict[str, set[str]] = defaultdict(set)  # the layers that each rewrite really replaced
 
     def region(self, function: Callable, *reaches: Reach) -> Callable:
         """`function` as one XLA program if the plan has one of these reaches, and otherwise as it is."""
@@ -39,8 +52,9 @@ class Compiler:
         return Entry(self, function, jit_compile=self.plan.xla_reach in reaches)
 
     @contextmanager
-    def tracing(self) -> Iterator[None]:
-        model, plan = self.model, self.plan
+    def tracing(self, rewritten: Callable[..., object] | None = None) -> Iterator[None]:
+        """`rewritten(substitute, ...)` is called in place of each method that the plan rewrites."""
+        model, plan, target = self.model, self.plan, self.target
         with ExitStack() as stack:
             exact = precision.float32_layers(model, plan.keep_float32) if plan.precision else []
             if plan.precision:
@@ -49,25 +63,25 @@ class Compiler:
                 stack.enter_context(control_flow.converted(model, plan.loop_limit if plan.model_in_xla else None))
             if not self.uses_cudnn and (plan.model_in_xla or cudnn.layers_of(model)):
                 stack.enter_context(cudnn.generic_loops(model))
-            for layer in keras_private.layers_of(model) if plan.model_in_xla or self.target.device == "GPU" else ():
-                if isinstance(layer, keras.layers.Embedding):
-                    stack.enter_context(patched(layer, call=functools.partial(self._lookup, layer, layer.call)))
-            stack.enter_context(rewrites.applied(model, plan.rewrites, self.target, exact, self.rewritten))
+            in_xla = plan.model_in_xla and not tf.executing_eagerly()
+            if in_xla or target.float32_draws:
+                stack.enter_context(draws.like_a_graph(target.device, in_xla, target.float32_draws))
+            for layer in keras_private.layers_of(model) if target.device == "GPU" else ():
+                # A subclass may do more than look ids up.
+                if type(layer).call is keras.layers.Embedding.call:
+                    stack.enter_context(patched(layer, call=functools.partial(_with_wide_ids, layer.call)))
+            fitting = rewrites.substitutes(model, plan.rewrites, target, exact)
+            checked = [one for one in fitting if one.key not in self._unfit]
+            stack.enter_context(rewrites.applied(checked, rewritten or self._rewritten))
             stack.callback(keras_private.forget_losses, model)
             yield
 
-    def _lookup(
-        self, layer: keras.layers.Embedding, call: Callable, inputs: tf.Tensor, *more: object, **named: object
-    ) -> tf.Tensor:
-        if more or named.get("reverse") or not isinstance(inputs, tf.Tensor):
-            return call(inputs, *more, **named)
-        ids = tf.cast(inputs, tf.int64)
-        # Beside a GPU, TensorFlow does its int32 arithmetic on the host. A subclass may do more than look ids up.
-        wide = self.target.device == "GPU" and type(layer).call is keras.layers.Embedding.call
-        outputs = call(ids if wide else inputs, **named)
-        # For an id that is out of range, XLA reads the nearest row and a GPU gives zeros. A NaN stops the run instead.
-        known = tf.reduce_all((ids < layer.input_dim) & (ids >= -layer.input_dim))
-        return outputs + tf.cast(tf.where(known, 0.0, float("nan")), outputs.dtype)
+    def _rewritten(self, substitute: rewrites.Substitute, /, *arguments: object, **named: object) -> object:
+        result = substitute(*arguments, **named)
+        if result is NotImplemented:
+            return substitute.original(*arguments, **named)
+        self.rewritten[substitute.rewrite.name].add(substitute.layer.name)
+        return result
 
     def running(self) -> AbstractContextManager:
         """Grappler reads its options when a function is called."""
@@ -87,6 +101,7 @@ class Entry:
             self.traces += not tf.executing_eagerly()
             return result
 
+        self._traced = traced
         self._make = lambda: traced if compiler.plan.run_eagerly else _tf_function(traced, jit_compile)
         self.function: Any = self._make()
 
@@ -103,19 +118,31 @@ class Entry:
         """The concrete function, without running it."""
         return self._with_autograph_if_needed(lambda: self.function.get_concrete_function(*arguments))
 
+    def graph(self, *specs: Nest) -> tf.Graph:
+        """One trace that is only looked at."""
+        return self._with_autograph_if_needed(lambda: tf_private.graph_of(self._traced, *specs))
+
     def _with_autograph_if_needed(self, attempt: Callable) -> Nest:
         """Converting is slow and most models do without, so it waits for a trace to fail. That ran no op yet."""
+        model = self.compiler.model
+        converted = len(control_flow.user_code(model)) if self.compiler.autograph and not self.traces else None
         try:
             return attempt()
         except BaseException as error:
             if not self.traces:
                 # After a first trace that made variables and failed, a `tf.function` silently does nothing.
                 self.function = self._make()
-            retry = isinstance(error, control_flow.SYMPTOMS) and not self.compiler.autograph
-            if not retry or self.compiler.plan.run_eagerly:
+            # A first trace builds losses, metrics and layers as it goes, so each try may show more code to convert.
+            is_new = not self.compiler.autograph or converted not in (None, len(control_flow.user_code(model)))
+            if not (isinstance(error, control_flow.SYMPTOMS) and is_new) or self.compiler.plan.run_eagerly:
                 raise
         self.compiler.autograph = True
         return self._with_autograph_if_needed(attempt)
+
+
+def _with_wide_ids(call: Callable, inputs: tf.Tensor, *more: object, **named: object) -> tf.Tensor:
+    """Beside a GPU, TensorFlow does its int32 arithmetic on the host."""
+    return call(tf.cast(inputs, tf.int64) if isinstance(inputs, tf.Tensor) else inputs, *more, **named)
 
 
 def variable_outside_trace(value: tf.Tensor | float, **options: object) -> tf.Variable:

@@ -41,7 +41,7 @@ def _is_second_best(plan: Plan, plans: list[Plan], here: Situation) -> bool:
 
 def _likely_reaches(here: Situation) -> list[Reach | None]:
     cpu = here.device == "CPU"
-    if _xla_pays(here) and not here.own_step:
+    if _xla_pays(here):
         if here.has_cudnn_layers or (here.recurrent and cpu):
             return [Reach.UPDATE, Reach.BLOCK, Reach.STEP, None]
         if not cpu:

@@ -11,6 +11,16 @@ MIXED_ON_GPU, ANY_FAST_PRECISION = "mixed_on_gpu", "auto"
 
 
 @dataclass(frozen=True)
+class Hazards:
+    """What `hazards.py` finds in a traced step. Each is a phrase that names an op and its layer."""
+
+    side_effect: str | None = None  # that another run of the step, or another trace, would repeat
+    stateful_draw: str | None = None  # whose seed XLA ignores
+    lost_in_model: tuple[str, ...] = ()  # what XLA would drop or change there
+    lost_in_update: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Situation:
     """What is known of a model, its data and its devices before any plan is compiled."""
 
@@ -23,6 +33,8 @@ class Situation:
     spread: bool  # its weights are on several devices, without a strategy
     synchronized_layer: str | None
     layer_without_xla: str | None
+    hazards: Hazards
+    deterministic: bool
     recurrent: bool
     has_cudnn_layers: bool
     cudnn_refusal: str | None  # why cuDNN cannot take the data
@@ -94,6 +106,11 @@ def obstacle(plan: Plan, here: Situation) -> str | None:
             plan.jit_compile and here.spread,
             "XLA cannot compile a model whose weights are on several devices. Use compile=graph.",
         ),
+        (
+            here.deterministic and here.hazards.stateful_draw and any("the seed" in one for one in dropped(plan, here)),
+            f"XLA ignores the seed of {here.hazards.stateful_draw}, so the run cannot be deterministic. "
+            "Use compile=graph, or draw with keras.random and a SeedGenerator.",
+        ),
         (here.cudnn_refusal and not plan.model_in_xla, here.cudnn_refusal),
         (
             plan.precision is Precision.BFLOAT16_PRODUCTS and not (plan.model_in_xla and "flat_dense" in plan.rewrites),
@@ -108,6 +125,12 @@ def obstacle(plan: Plan, here: Situation) -> str | None:
     return next((message for blocked, message in rules if blocked), None)
 
 
+def dropped(plan: Plan, here: Situation) -> tuple[str, ...]:
+    """What a graph would do, and this plan does not."""
+    hazards = here.hazards
+    return hazards.lost_in_model * plan.model_meets_xla + hazards.lost_in_update * plan.jit_compile
+
+
 def drawback(plan: Plan, here: Situation, alternatives: list[Reach | None]) -> str | None:
     """Why a plan that could run is not worth compiling. One without alternatives is tried whatever we expect of it."""
     if plan.jit_compile and None in alternatives:
@@ -115,6 +138,8 @@ def drawback(plan: Plan, here: Situation, alternatives: list[Reach | None]) -> s
             return "XLA would compile anew for each shape of the data"
         if plan.model_in_xla and here.layer_without_xla:
             return f"layer {here.layer_without_xla} does not support XLA"
+        if lost := dropped(plan, here):
+            return f"XLA would lose {lost[0]}"
     if alternatives and here.device == "CPU" and plan.loop_in_xla and here.convolves:
         return "inside an XLA loop, CPU convolutions run without their fast kernels"
     return None

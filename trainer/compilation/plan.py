@@ -71,6 +71,11 @@ class Plan:
         return self.xla_reach in (Reach.STEP, Reach.BLOCK)
 
     @property
+    def model_meets_xla(self) -> bool:
+        """Whether XLA may compile any op of the model as it is written."""
+        return self.model_in_xla or self.xla_reach is Reach.CLUSTERS
+
+    @property
     def has_regions(self) -> bool:
         """Whether the model stays a graph, of which XLA compiles marked parts."""
         return self.xla_reach is Reach.UPDATE
@@ -87,6 +92,10 @@ class Plan:
     def complexity(self) -> tuple[bool, int, bool]:
         """Of two plans that are as fast, the one with less is kept."""
         return (self.precision is not None, [None, *Reach].index(self.xla_reach), bool(self.rewrites))
+
+    def runs_as(self, other: "Plan") -> bool:
+        """How many steps a call runs is an argument, and no part of the compiled program."""
+        return self == other or replace(self, steps_per_execution=other.steps_per_execution) == other
 
     def per_step(self) -> "Plan":
         """With the model under XLA, and the loop outside it."""

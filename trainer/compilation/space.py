@@ -1,6 +1,7 @@
 """From the `compile` config to the plans that it leaves open."""
 
 import itertools
+import sys
 from dataclasses import replace
 
 import keras
@@ -96,10 +97,19 @@ class PlanSpace:
     def guess(self) -> Plan:
         return self.first_round()[0]
 
-    def fallbacks(self) -> list[Plan]:
-        """Should every plan of the first round fail, the plain ones remain."""
-        first_round = self.first_round()
-        return [plan for plan in self._unmeasured(self.every()) if plan not in first_round]
+    def cheapest_to_start(self) -> list[Plan]:
+        """Every plan that may run unmeasured, from the one that compiles the least. Raises if none can run."""
+        here = self.situation
+        # `Model.fit` would compile this model's step with XLA too.
+        like_keras = self.guess().xla_reach if here.device != "CPU" else Reach.STEP if here.prefers_xla else None
+        plans = self._unmeasured(self.every()) if self.first_round() else []
+        return sorted(plans, key=lambda plan: (bool(plan.rewrites), plan.xla_reach != like_keras, plan.complexity))
+
+    def challengers(self, leader: Plan) -> list[Plan]:
+        """In the order in which they are worth trying. A run that can pay for one has proved to be long."""
+        possible = self._unmeasured(self._one_for_each_reach_and_precision())
+        likely = guessing.likely_first(possible, replace(self.situation, steps=sys.maxsize), self._precisions)
+        return list(dict.fromkeys([*likely, *self.variations(leader)]))
 
     def variations(self, plan: Plan) -> list[Plan]:
         """The leader less its rewrites, and less each of them. Off the CPU: with all that fit, and with each."""

@@ -24,9 +24,11 @@ class Arrays:
     user_sharded: bool = False  # each worker's data function gave it other examples
 
     @staticmethod
-    def of(arrays: Batch, batch_size: int, shuffle: bool) -> "Arrays":
+    def of(arrays: Batch, batch_size: int, shuffle: bool, copy: bool = False) -> "Arrays":
+        """Without `copy`, a tensor shares an array's memory if that happens to be aligned."""
         with on_host():
-            return Arrays(map_present(_tensor, keras.tree.lists_to_tuples(arrays)), batch_size, shuffle)
+            tensors = map_present(lambda array: _tensor(array, copy), keras.tree.lists_to_tuples(arrays))
+        return Arrays(tensors, batch_size, shuffle)
 
     @property
     def rows(self) -> int:
@@ -39,7 +41,7 @@ class Arrays:
 
 class EpochHooks(Protocol):
     def begin(self, passes: int, seed: int) -> None: ...
-    def end(self) -> None: ...
+    def end(self, complete: bool) -> None: ...
 
 
 @dataclass
@@ -52,6 +54,7 @@ class Stream:
     restarts: bool = True  # a generator does not: it can only go on
     replays: bool = False  # every pass is the same dataset, whose order depends on how often it was iterated
     hooks: EpochHooks | None = None
+    source: UserData = None  # the user's dataset or generator, if it is one
     reads_ahead: bool = True  # batches may be taken from it in the background, at any time
     in_memory: bool = False  # so a pass is cheap, and opening one changes nothing
     sharded: bool = False  # a batch holds this worker's rows alone
@@ -149,8 +152,10 @@ class _Borrowed:
         return self._array
 
 
-def _tensor(array: UserData) -> tf.Tensor:
+def _tensor(array: UserData, copy: bool) -> tf.Tensor:
     if isinstance(array, np.ndarray) and array.dtype.kind in "biuf":
         array = array.astype(keras.config.floatx(), copy=False) if array.dtype.kind == "f" else array
-        return tf.constant(_Borrowed(array))
+        tensor = tf.constant(_Borrowed(array))
+        shared = copy and array.size and np.may_share_memory(np.asarray(memoryview(tensor)), array)
+        return tf.raw_ops.DeepCopy(x=tensor) if shared else tensor
     return tf.identity(array if isinstance(array, tf.RaggedTensor) else tf.convert_to_tensor(array))

@@ -24,7 +24,7 @@ def adapted(x: UserData, shuffle: bool = False, **arguments: UserData) -> Batche
         adapter = keras_private.data_adapter(x, shuffle=shuffle and (reorders or bool(leaves)), **arguments)
         packed, batch_size = keras_private.array_inputs(adapter) or (None, 0)
         if batch_size and not any(isinstance(leaf, tf.SparseTensor) for leaf in keras.tree.flatten(packed)):
-            return Arrays.of(packed, batch_size, shuffle)
+            return Arrays.of(packed, batch_size, shuffle, copy=True)  # as Keras does, so later edits are not seen
         stream = _stream(x, adapter)
     # A PyDataset's workers stop between epochs, and a read at that moment fails if the pass is not over.
     threaded = isinstance(x, keras.utils.PyDataset) and (x.workers > 1 or x.use_multiprocessing)
@@ -46,6 +46,7 @@ def _stream(x: UserData, adapter: keras_private.DataAdapter) -> Stream:
         restarts=not inspect.isgenerator(x),
         replays=isinstance(x, tf.data.Dataset),
         hooks=_AdapterHooks(adapter),
+        source=x,
     )
 
 
@@ -59,5 +60,8 @@ class _AdapterHooks:
         keras_private.start_adapter_at(self._adapter, random.Random(seed).randrange(2**30) + passes)
         self._adapter.on_epoch_begin()
 
-    def end(self) -> None:
-        self._adapter.on_epoch_end()
+    def end(self, complete: bool) -> None:
+        if complete:
+            self._adapter.on_epoch_end()
+        else:
+            keras_private.abandon_epoch(self._adapter)

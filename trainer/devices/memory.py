@@ -1,5 +1,6 @@
 """How much of the host's memory this process may take."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -14,6 +15,11 @@ def can_double() -> bool:
     """Whether this process could hold twice what it does, also within a container's or a SLURM job's limit."""
     held = psutil.Process().memory_info().rss
     return held < min(psutil.virtual_memory().available, limit() - held)
+
+
+def give_back() -> None:
+    """glibc keeps what a compiler has freed, in pieces too small for a tensor. Other C libraries have no such call."""
+    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
 
 
 def limit() -> float:

@@ -45,7 +45,7 @@ def explain(ready: Prepared, plan: Plan) -> tuple[Record, dict[str, str]]:
 
 def _step(ready: Prepared, plan: Plan) -> Entry:
     session, first = ready.session, Devices(ready.session.devices.names[:1])
-    compiler = Compiler(session.model, plan, rewrites.Target.of(plan, first.kind, ready.situation.steady_shapes), first)
+    compiler = Compiler(session.model, plan, first, ready.situation.steady_shapes)
     step = make_step(compiler, OneReplica(first, session.state), True, 1, ready.feed)
     return compiler.entry(step.whole, Reach.STEP)
 

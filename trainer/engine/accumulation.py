@@ -33,7 +33,7 @@ class Accumulation:
 
     def start_at(self, step_in_epoch: int) -> None:
         """Forget what was accumulated before, also by a rehearsal."""
-        if self.steps > 1:
+        if self.steps > 1 and int(self._pending.numpy()) + step_in_epoch % self.steps:
             self._pending.assign(step_in_epoch % self.steps)
             for accumulator in self._sums.values():
                 accumulator.take()

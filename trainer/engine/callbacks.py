@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import keras
 
-from trainer.aliases import Record
 from trainer.engine.loop import Loop
 from trainer.engine.observers import Observer
 from trainer.engine.program import Block
@@ -18,12 +17,12 @@ BATCH_HOOKS = {
 }
 # The step stops at the first loss that is not finite, so TerminateOnNaN sees it at the end of a block.
 CONTENT_WITH_BLOCKS = (keras.callbacks.ProgbarLogger, keras.callbacks.TerminateOnNaN)
-# What Keras's own callbacks remember from one epoch to the next.
-MEMORY = ("wait", "best", "best_epoch", "stopped_epoch", "cooldown_counter", "best_weights", "history", "epoch")
 
 
 def needs_batches(callback: keras.callbacks.Callback, training: bool) -> bool:
     """Some of Keras's own callbacks define batch hooks that do nothing at epoch frequency."""
+    if isinstance(callback, keras.callbacks.CallbackList):
+        return True  # a subclass, which may do anything in its hooks
     for hook in BATCH_HOOKS[training]:
         function = getattr(getattr(callback, hook), "__func__", None)
         if function is getattr(keras.callbacks.Callback, hook):
@@ -54,7 +53,7 @@ class Callbacks(Observer):
         everyone = self.list.callbacks
         self.per_batch = {phase: [one for one in everyone if needs_batches(one, phase)] for phase in BATCH_HOOKS}
         self._hears_blocks = bool(self.per_batch[True]) or any(isinstance(one, CONTENT_WITH_BLOCKS) for one in everyone)
-        self._recalled: list[Record] = []
+        self.not_begun: list[keras.callbacks.Callback] = []  # in an epoch that is resumed
 
     @property
     def with_batch_hooks(self) -> list[str]:
@@ -65,31 +64,29 @@ class Callbacks(Observer):
 
     def on_begin(self) -> None:
         self.list.on_train_begin()
-        for callback, memory in zip(self.list.callbacks, self._recalled, strict=False):
-            vars(callback).update(memory)
         progress = self._loop.progress
         progress.epoch = keras_private.restored_epoch(self._loop.model) or progress.epoch
 
     def on_epoch_begin(self) -> None:
-        # An epoch that is resumed has begun already, and a scheduler would change the rate a second time.
-        resumed = self._loop.progress.epoch_has_steps
-        for callback in self.list.callbacks:
-            if not (resumed and isinstance(callback, keras.callbacks.LearningRateScheduler)):
-                callback.on_epoch_begin(self._loop.progress.epoch, {})
+        progress = self._loop.progress
+        if not progress.epoch_has_steps:
+            self.list.on_epoch_begin(progress.epoch)
+        for callback in self.not_begun if progress.epoch_has_steps else ():
+            callback.on_epoch_begin(progress.epoch, {})
 
     def before_block(self) -> None:
         if self._hears_blocks:
             self.list.on_train_batch_begin(self._loop.progress.step_in_epoch)
         if self.per_batch[True]:
-            self._loop.replicas.push()
+            self._loop.push(settle=False)
 
     def after_block(self, block: Block) -> None:
         if self.per_batch[True]:
-            self._loop.replicas.pull()
+            self._loop.pull()
         if self._hears_blocks:
-            self.list.on_train_batch_end(self._loop.progress.step_in_epoch - 1, self._loop.logs())
+            self.list.on_train_batch_end(self._loop.progress.step_in_epoch - 1, self._loop.batch_logs())
         if self.per_batch[True]:
-            self._loop.replicas.push()
+            self._loop.push(settle=False)
 
     def on_validation_begin(self) -> None:
         self.list.on_test_begin()
@@ -109,24 +106,14 @@ class Callbacks(Observer):
         self.list.on_epoch_end(self._loop.progress.epoch, logs)
 
     def on_end(self) -> None:
-        progress, history = self._loop.progress, self.history
-        self.list.on_train_end(progress.logs or None)
+        self.list.on_train_end(self._loop.progress.logs or None)
+
+    def logs_of_restored_epoch(self) -> Logs | None:
+        """If `EarlyStopping` has given the model an earlier epoch's weights."""
+        history = self.history
         for callback in self.list.callbacks:
             if isinstance(callback, keras.callbacks.EarlyStopping) and callback.best_weights is not None:
-                # The model has that epoch's weights again, so the run's record gets that epoch's metrics.
                 best = history.epoch.index(callback.best_epoch)
                 whole = {name: values for name, values in history.history.items() if len(values) == len(history.epoch)}
-                progress.logs = {name: values[best] for name, values in whole.items()}
-
-    def memory(self) -> list[Record]:
-        """For a checkpoint. The user's own callbacks may hold anything, so only Keras's are remembered."""
-        kinds = (keras.callbacks.EarlyStopping, keras.callbacks.ReduceLROnPlateau, keras.callbacks.ModelCheckpoint)
-        return [
-            {name: vars(one)[name] for name in MEMORY if name in vars(one)}
-            if isinstance(one, (*kinds, keras.callbacks.History))
-            else {}
-            for one in self.list.callbacks
-        ]
-
-    def recall(self, memory: list[Record]) -> None:
-        self._recalled = memory
+                return {name: values[best] for name, values in whole.items()}
+        return None

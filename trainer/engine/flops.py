@@ -2,42 +2,45 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
 
 import tensorflow as tf
 
-from trainer.internals import tf_private
+from trainer.compilation.hazards import is_gradient
+from trainer.compilation.operations import LOOPS, walk
 
 # The usual estimate of a step: the forward pass, and twice that for the gradients of inputs and weights.
 PASSES_PER_STEP = 3
+PRODUCTS = ("MatMul", "BatchMatMulV2", "BatchMatMulV3", "Conv2D", "Conv3D", "DepthwiseConv2dNative", "Einsum")
+
+Counts = Counter[str]
 
 
-@contextmanager
-def counted() -> Iterator[Counter[str]]:
-    """Adds up the FLOPs of what runs eagerly, by the op's type."""
-    counts: Counter[str] = Counter()
+def in_graph(graph: tf.Graph) -> Counts:
+    """The FLOPs of its forward pass, by the op's type. What has no static shape is not counted."""
+    counts = Counts()
+    for found in walk(graph):
+        op = found.op
+        if op.type not in PRODUCTS or is_gradient(found.name):
+            continue
+        if all(tensor.shape.is_fully_defined() for tensor in (*op.inputs, *op.outputs)):
+            turns = math.prod(_turns(caller) for caller in found.callers if caller.type in LOOPS)
+            counts[op.type] += 2 * _terms_per_output(op) * op.outputs[0].shape.num_elements() * turns
+    return counts
 
-    def count(op: str, inputs: tuple, attributes: dict[str, Any], outputs: tuple) -> None:
-        if terms := _terms_per_output(op, inputs, attributes):
-            counts[op] += 2 * terms * math.prod(outputs[0].shape)
 
-    with tf_private.watching_ops(count):
-        yield counts
+def _turns(loop: tf.Operation) -> int:
+    """A loop's second input is its `maximum_iterations`, which Keras sets to the number of time steps."""
+    return max(int(tf.get_static_value(loop.inputs[1]) or 1), 1)
 
 
-def _terms_per_output(op: str, inputs: tuple, attributes: dict[str, Any]) -> int:
-    if op == "MatMul" or op.startswith("BatchMatMul"):
-        return inputs[0].shape[-2 if attributes.get("transpose_a") or attributes.get("adj_x") else -1]
-    if op in ("Conv2D", "Conv3D"):
-        return math.prod(inputs[1].shape[:-1])
-    if op == "DepthwiseConv2dNative":
-        return math.prod(inputs[1].shape[:2])
-    if op == "Einsum" and len(inputs) == 2:
-        operands, output = tf.compat.as_str(attributes["equation"]).split("->")
-        before, _, after = operands.split(",")[0].partition("...")
-        shape = tuple(inputs[0].shape)
-        sizes = dict(zip(before + after, shape[: len(before)] + shape[len(shape) - len(after) :], strict=True))
-        return math.prod(size for letter, size in sizes.items() if letter not in output)
-    return 0
+def _terms_per_output(op: tf.Operation) -> int:
+    shapes = [tuple(tensor.shape) for tensor in op.inputs]
+    if "MatMul" in op.type:
+        return shapes[0][-2 if op.get_attr("transpose_a" if op.type == "MatMul" else "adj_x") else -1]
+    if "Conv" in op.type:
+        return math.prod(shapes[1][:2] if op.type.startswith("Depthwise") else shapes[1][:-1])
+    operands, output = op.get_attr("equation").decode().split("->")
+    before, _, after = operands.split(",")[0].partition("...")
+    sizes = shapes[0][: len(before)] + shapes[0][len(shapes[0]) - len(after) :]
+    summed = [size for letter, size in zip(before + after, sizes, strict=True) if letter not in output]
+    return math.prod(summed) if len(shapes) == 2 else 0

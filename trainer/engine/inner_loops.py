@@ -1,5 +1,6 @@
 """The counted loops that run a block of steps in one call, over arrays and over a stream."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -21,6 +22,7 @@ class Tally(NamedTuple):
     healthy: tf.Tensor
     examples: tf.Tensor  # of this worker
     shapes: tf.Tensor | None  # the sizes of every shard's leaves, one after another, where they matter
+    last: Sequence[tf.experimental.Optional] = ()  # the stream's batch that it stopped at, if it still has that
 
 
 class InnerLoops:
@@ -77,17 +79,16 @@ class InnerLoops:
 
     def _fetching_last(self, reader: StreamReader, count: tf.Tensor, start: Tally, shapes: Tally) -> Tally:
         """This keeps the step out of a branch, which costs a small model on a CPU a tenth of its time."""
-        nothing = (tf.constant(False), [tf.experimental.Optional.empty(reader.iterators[0].element_spec)])
 
         def body(tally: Tally, _: tf.Tensor, upcoming: Upcoming) -> tuple:
             tally = self._train(reader, tally, upcoming)
-            return tally, *tf.cond(
-                tally.healthy & (tally.steps < count), lambda: self._fetch(reader, tally), lambda: nothing
-            )
+            goes_on = tally.healthy & (tally.steps < count)
+            return tally, *tf.cond(goes_on, lambda: self._fetch(reader, tally), lambda: (goes_on, upcoming))
 
-        invariants = (shapes, tf.TensorShape([]), [tf.type_spec_from_value(nothing[1][0])])
         first = (start, *self._fetch(reader, start))
-        return tf.while_loop(lambda _, more, __: more, body, first, invariants, parallel_iterations=1)[0]
+        invariants = (shapes, tf.TensorShape([]), [tf.type_spec_from_value(first[2][0])])
+        tally, _, upcoming = tf.while_loop(lambda _, more, __: more, body, first, invariants, parallel_iterations=1)
+        return tally._replace(last=upcoming)
 
     def _fetch(self, reader: StreamReader, tally: Tally) -> tuple[tf.Tensor, Upcoming]:
         """It waits for the step before, so that the time it takes is time that a step spent waiting."""

@@ -1,52 +1,114 @@
 """The outer loop: epochs of blocks, with observers told in between."""
 
+import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from trainer.compilation.plan import Plan
-from trainer.engine.blocks import Agreement, BlockRunner
+from trainer.aliases import Batch
+from trainer.compilation import legality
+from trainer.engine.blocks import Agreement, BlockRunner, Planner
 from trainer.engine.evaluation import Evaluation
 from trainer.engine.observers import Gauges, Observer, Observers, Snapshot
 from trainer.engine.prepared import Prepared
 from trainer.engine.program import Block
 from trainer.engine.progress import Logs, Progress
+from trainer.engine.session import Session
 from trainer.engine.timing import Timing
 
 
 class Loop:
-    """Trains a prepared model under one plan, until its length is reached, it is stopped, or it diverges."""
+    """Trains a prepared model until its length is reached, it is stopped, or it diverges.
 
-    def __init__(self, ready: Prepared, plan: Plan) -> None:
-        session = ready.session
-        self.session, self.plan, self.feed, self.length = session, plan, ready.feed, ready.length
-        self.model, self.replicas = session.model, session.replicas
+    As in Keras, the model is built and traced only once the first batch's hooks have run, and again after a hook has
+    compiled it. Each time, `make_planner` is asked how to run it.
+    """
+
+    def __init__(self, ready: Prepared, make_planner: Callable[[], Planner]) -> None:
+        self.ready, self.model, self.feed, self.length = ready, ready.model, ready.feed, ready.length
         self.progress = Progress(epoch=ready.first_epoch)
         self.timing = Timing()
         self.diverged = False
-        self._program = session.program(plan, self.feed)
-        self._accumulation = self._program.step.accumulation
-        self._agreement = Agreement(self.model, session.devices)
-        self._blocks = BlockRunner(self._program, self.feed, plan.steps_per_execution, self._agreement)
-        self._validation = ready.validation and Evaluation(
-            session, plan, ready.validation, self.length.validation_steps
-        )
+        self.diverged_on: Batch | None = None
+        self._make_planner = make_planner
+        self._runner: BlockRunner | None = None
+        self._agreement = Agreement(self.model, self.feed.devices)
+        self._evaluation = Evaluation(self.planner)
         self._observers = Observers()
+        self._latecomers: Callable[[], Sequence[Observer]] = list
         self._logs: Logs | None = None
 
-    def run(self, observers: Sequence[Observer]) -> None:
-        self._observers = Observers(observers)
+    def run(
+        self, callbacks: Observer, latecomers: Callable[[], Sequence[Observer]], restore: Callable[[], None]
+    ) -> None:
+        """`latecomers` are the observers that need a built model. `restore` comes after `on_train_begin`."""
+        self._observers, self._latecomers = Observers([callbacks]), latecomers
+        self.feed.reset()
         self.model.stop_training = False
+        self.model.make_train_function()
         try:
             self._observers.tell("on_begin")
+            restore()
             for _ in self.progress.epochs(self._is_over):
                 self._epoch()
+            self.planner()
             if self.progress.step and self.model.optimizer is not None and not self.diverged:
+                self._observers.tell("on_trained")
                 self.model.optimizer.finalize_variable_values(self.model.trainable_weights)
             self._observers.tell("on_end")
         finally:
-            self.feed.end_epoch()
+            self.feed.end_epoch(complete=False)
+            if self._runner:
+                self._runner.planner.close(self.progress.stopped_early or not self._is_over())
             self._observers.tell("close")
+
+    def planner(self, missed: Sequence[str] = ()) -> Planner:
+        """For the model as it is compiled now. Latecomers are told of the events that they have `missed`."""
+        before = self._runner
+        if before and before.planner.session.is_current:
+            return before.planner
+        if before:
+            before.planner.close(stopped_early=True)
+            self.ready.forget_session()
+        planner = self._make_planner()
+        self._runner = BlockRunner(planner, self.feed, training=True)
+        if before:
+            planner.session.state.take_over(before.planner.session.state)
+        self.push()
+        if not before:
+            self._observers.join(self._latecomers(), ["on_begin", *missed])
+        return planner
+
+    def resume(self) -> None:
+        """The step is traced at once, as it was before the hooks that are still to come."""
+        self.planner()
+        if not self._is_over():
+            self._blocks.program.trace(self.feed.rehearsal(1)[0])
+
+    @property
+    def _blocks(self) -> BlockRunner:
+        assert self._runner
+        return self._runner
+
+    @property
+    def session(self) -> Session:
+        return self._blocks.planner.session
+
+    def push(self, settle: bool = True) -> None:
+        """Hooks may have changed the user's model."""
+        if self._runner:
+            if settle:
+                self.session.state.settle()
+            self.session.replicas.push()
+
+    def pull(self) -> None:
+        if self._runner:
+            self.session.replicas.pull()
+
+    def validate(self, observers: Observers) -> Logs:
+        assert self.ready.validation
+        logs = self.ready.validation.run(functools.partial(self._evaluation.run, observers))
+        return {f"val_{name}": value for name, value in logs.items()}
 
     def _is_over(self) -> bool:
         return self.length.is_reached(self.progress) or self.progress.stopped_early or self.diverged
@@ -63,19 +125,20 @@ class Loop:
     def _begin_epoch(self) -> None:
         if not self.progress.epoch_has_steps:
             self.model.reset_metrics()
-        self.feed.begin_epoch()
         self._observers.tell("on_epoch_begin")
-        self.session.state.settle()
-        self.replicas.push()
+        if not self.progress.epoch_is_trained:
+            self.feed.begin_epoch()
+        self.push()
 
     def _end_epoch(self, complete: bool) -> None:
         progress = self.progress
         logs = progress.end_training(self.logs, complete)
         if not complete:
             self._rest(last=True)
-        self.feed.end_epoch()
-        if self._validation and (self.length.validates_after(progress.epoch) or not self.length.steps_left(progress)):
-            logs |= {f"val_{name}": value for name, value in self._validation.run(self._observers).items()}
+        self.feed.end_epoch(complete=not self.model.stop_training)
+        is_due = self.length.validates_after(progress.epoch) or not self.length.steps_left(progress)
+        if self.ready.validation and is_due:
+            logs |= self.validate(self._observers)
         self._observers.tell("on_epoch_end", logs)
         progress.stopped_early |= self._agreement.stop_training()
         progress.end_epoch(logs, complete)
@@ -89,19 +152,18 @@ class Loop:
         except BaseException:
             # Pulling is a collective, in which other workers would not join.
             if self._agreement.alone:
-                self.replicas.pull()
+                self.pull()
             raise
-        self.replicas.pull()
+        self.pull()
         return complete
 
     def _train(self) -> bool:
         """Returns whether the epoch ran to its end."""
-        self._accumulation.start_at(self.progress.step_in_epoch)
         while not (complete := self._train_block()) and not self._is_over():
             if self._agreement.stop_training():
                 self._update_with_what_is_left()
                 self.progress.stopped_early = True
-            elif not self._accumulation.is_between_updates(self.progress.step_in_epoch):
+            elif not self._is_between_updates():
                 self._rest(last=False)
             if self._is_over():
                 break
@@ -111,14 +173,21 @@ class Loop:
         """Returns whether it ended the epoch."""
         progress, length = self.progress, self.length
         self._observers.tell("before_block")
+        if self._runner and not self.session.is_current:
+            self._update_with_what_is_left()
+            self.pull()
+        self.planner(missed=["on_epoch_begin", "before_block"])
         limits = (
             length.steps_left(progress),
             length.steps_left_in_epoch(progress),
-            self._observers.max_block_steps(True),
+            # Keras looks at `stop_training` after a batch, so one that a hook has set already still gets that.
+            1 if self._agreement.stop_training() else self._observers.max_block_steps(True),
         )
         mid_pass = self.feed.position.batches > 0
         block, pass_over = self._blocks.run(min(limits), progress.step_in_epoch)
         progress.add_steps(block.steps)
+        if not block.healthy:
+            self.diverged_on = self.feed.last_read() or block.last_batch
         if pass_over:
             self.feed.next_pass()
         complete = pass_over or not length.steps_left_in_epoch(progress)
@@ -130,9 +199,12 @@ class Loop:
             return self._train_block()
         return complete
 
+    def _is_between_updates(self) -> bool:
+        return self._blocks.program.step.accumulation.is_between_updates(self.progress.step_in_epoch)
+
     def _update_with_what_is_left(self) -> bool:
         """Returns whether training can go on."""
-        return not self._accumulation.is_between_updates(self.progress.step_in_epoch) or bool(self._program.flush())
+        return not self._is_between_updates() or bool(self._blocks.program.flush())
 
     def _after(self, block: Block) -> None:
         self.diverged, self._logs = not block.healthy, None
@@ -150,21 +222,26 @@ class Loop:
     def logs(self) -> Logs:
         """The epoch's metrics so far."""
         if self._logs is None:
-            self._logs = self._program.logs()
+            self._logs = self._blocks.program.logs()
         return self._logs
 
-    def _gauges(self) -> Gauges:
-        state = self.session.state
-        return Gauges(
-            *(self.replicas.read(one).numpy().item() for one in (state.learning_rate, state.loss_scale, state.skipped))
+    def batch_logs(self) -> Logs:
+        """What Keras would hand to a hook after the last batch."""
+        return (
+            self._blocks.program.logs(of_last_batch=True) if self._blocks.program.step.returned.names else self.logs()
         )
 
+    def _gauges(self) -> Gauges:
+        state, read = self.session.state, self.session.replicas.read
+        return Gauges(*(read(one).numpy().item() for one in (state.learning_rate, state.loss_scale, state.skipped)))
+
     def snapshot(self) -> Snapshot:
-        session, feed, program = self.session, self.feed, self._program
+        session, feed, plan = self.session, self.feed, self._blocks.planner.plan
+        program = session.program(plan, feed)
         return Snapshot(
             model=self.model,
             optimizer=session.state.optimizer,
-            plan=self.plan,
+            plan=plan,
             devices=session.devices,
             length=self.length,
             steps_per_pass=feed.steps,
@@ -173,13 +250,14 @@ class Loop:
             accumulation=session.accumulation,
             scales_loss=program.step.update.scaled,
             uses_cudnn=program.compiler.uses_cudnn,
-            flops_per_example=session.state.built.flops_per_example,
+            flops_per_example=self.ready.flops_per_example,
             progress=replace(self.progress),
             timing=self.timing,
-            next_batch_is_short=feed.has_short_batch and feed.position.batches + 1 == feed.steps,
-            rehearsal_seconds=program.compile_seconds,
+            next_batch_is_short=feed.next_is_short,
+            rehearsal_seconds=self._blocks.planner.rehearsal_seconds,
             traces=program.traces,
             rewrites=program.rewrites_that_ran,
+            dropped=legality.dropped(plan, self.ready.situation),
             graph=program.step.graph,
             logs=self.logs,
             gauges=self._gauges,

@@ -30,6 +30,9 @@ class Observer:
     def on_end(self) -> None: ...
     def close(self) -> None: ...
 
+    def on_trained(self) -> None:
+        """The last epoch is over. An optimizer with EMA is about to overwrite the weights."""
+
     def at_rest(self, last: bool) -> None:
         """The state is one that a run can resume from. `last` says that no step will follow."""
 
@@ -44,8 +47,13 @@ class Observers:
     def __init__(self, observers: Sequence[Observer] = ()) -> None:
         self._observers = list(observers)
 
+    def join(self, latecomers: Sequence[Observer], missed: Sequence[str]) -> None:
+        self._observers += latecomers
+        for event in missed:
+            Observers(latecomers).tell(event)
+
     def tell(self, event: str, *arguments: object) -> None:
-        for observer in self._observers:
+        for observer in list(self._observers):
             getattr(observer, event)(*arguments)
 
     def max_block_steps(self, training: bool) -> float:
@@ -80,9 +88,10 @@ class Snapshot:
     progress: Progress
     timing: Timing
     next_batch_is_short: bool
-    rehearsal_seconds: float  # of compiling this plan before the loop began
+    rehearsal_seconds: float  # of compiling and checking outside the blocks
     traces: int
     rewrites: tuple[str, ...]  # of the plan, less any that a trace showed to fall back on every layer
+    dropped: tuple[str, ...]  # what a graph would do, and a pinned plan does not
     graph: tf.Graph | None  # of the step, once it is traced
 
     logs: Callable[[], Logs]  # the epoch's metrics so far

@@ -2,13 +2,18 @@
 
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from trainer.aliases import Batch
 from trainer.compilation.compiler import Compiler
 from trainer.data.batches import leaves_of
+from trainer.engine import gradient_sample, slices
 from trainer.engine.replicas import OneReplica
+from trainer.engine.returned import Returned, flattened, is_number
+from trainer.engine.shares import Gradient
 from trainer.engine.step import Step
+from trainer.engine.variables import distinct, inner_optimizers
 from trainer.feeds import Feed
 from trainer.feeds.resident import narrowed
 from trainer.feeds.shards import Shard
@@ -16,7 +21,7 @@ from trainer.feeds.shards import Shard
 
 def losses_in(logs: dict[str, Any]) -> list[tf.Tensor]:
     """Only their names tell a step's losses from its other results."""
-    return [tf.reduce_mean(tf.cast(value, tf.float32)) for key, value in logs.items() if "loss" in key]
+    return [tf.reduce_mean(tf.cast(value, tf.float32)) for key, value in flattened(logs).items() if "loss" in key]
 
 
 class OwnStep(Step):
@@ -24,7 +29,7 @@ class OwnStep(Step):
 
     def __init__(self, compiler: Compiler, replicas: OneReplica, training: bool, feed: Feed) -> None:
         super().__init__(compiler, replicas, training, 1, feed)
-        self.returned = self.state.returned if training else {}
+        self.returned = Returned(self.state.returned if training else {})
         # What it sums is out of our sight.
         self.sums_varying_slices = training and not all(leaf.shape.is_fully_defined() for leaf in leaves_of(feed.spec))
 
@@ -35,18 +40,40 @@ class OwnStep(Step):
                 return self._run_whole[replica](shard.batch)
             return self.whole(shard.own_rows(), replica)
 
-        return self.replicas.each_in_lockstep(work, shards)[0]
+        with slices.summed_by(self.state.optimizers if self.replicas.count > 1 else []):
+            return self.replicas.each_in_lockstep(work, shards)[0]
 
     def whole(self, batch: Batch, replica: int = 0) -> tf.Tensor:
         self._keep_graph()
         if self.training:
             self.update.note_learning_rate()
-        with self._clustering():
+        applied: dict[int, Gradient] = {}
+        graph, mark = tf.compat.v1.get_default_graph(), self.checks.mark()
+
+        def note(gradients: list[Gradient], weights: list[keras.Variable]) -> None:
+            if tf.compat.v1.get_default_graph() is graph:  # and not a branch of it
+                applied.update(zip(map(id, weights), gradients, strict=True))
+
+        # Replicas are traced in threads that take turns, so one must not take the others' patches away.
+        optimizers = distinct(self.state.optimizers + inner_optimizers(self.model)) if self.replicas.count == 1 else []
+        with self._clustering(), slices.summed_by(optimizers, note):
             logs = (self.model.train_step if self.training else self.model.test_step)(narrowed(batch, self._spec)) or {}
-        scalars = {key: tf.reduce_mean(tf.cast(value, tf.float32)) for key, value in logs.items()}
+        all_hold = self.checks.since(mark)
         if self.replicas.count > 1:
-            scalars = tf.distribute.get_replica_context().all_reduce("MEAN", scalars)
+            logs = tf.nest.map_structure(_mean_over_replicas, logs)
         if self.training or replica == 0:
-            self.keep_returned(scalars)
-        losses = losses_in(scalars)
-        return self.update.count(tf.math.is_finite(tf.add_n(losses))) if self.training and losses else tf.constant(True)
+            self.returned.keep(logs)
+        if not self.training:
+            return tf.constant(True)
+        loss = tf.add_n(losses_in(logs) or [tf.zeros([])])
+        if not tf.executing_eagerly():
+            gradients = [applied.get(id(weight)) for weight in self.model.trainable_weights]
+            gradient_sample.record(self.state.gradient_sample, loss, gradients)
+        return self.update.count(tf.math.is_finite(loss) & (True if all_hold is None else all_hold))
+
+
+def _mean_over_replicas(value: Any) -> Any:
+    """Of an array, whose shape may differ between replicas, the first replica's stands."""
+    if value is None or not is_number(tf.convert_to_tensor(value)):
+        return value
+    return tf.distribute.get_replica_context().all_reduce("MEAN", tf.cast(value, tf.float32))

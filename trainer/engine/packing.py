@@ -1,7 +1,6 @@
 """A nest of tensors as one vector, so that it is accumulated in one op and crosses devices in one message.
 
-An embedding's gradient is a slice per token, and stays so: that is far smaller than a large table, and Keras's
-optimizers square and clip slice by slice, so adding them up first would give other weights than `Model.fit` does.
+An embedding's gradient is a slice per token, and stays so until the update: that is far smaller than a large table.
 """
 
 from typing import NamedTuple

@@ -10,29 +10,44 @@ from trainer.aliases import Batch, Nest
 from trainer.compilation.legality import Situation
 from trainer.compilation.rewrites.base import has_steady_shapes
 from trainer.compilation.space import PlanSpace
-from trainer.config.schema import Compile
+from trainer.config.schema import Compile, Config
 from trainer.data.batches import leaves_of
 from trainer.devices import cudnn
+from trainer.engine import flops
+from trainer.engine.evaluation import Validation
 from trainer.engine.progress import RunLength
 from trainer.engine.replicas import weight_devices
 from trainer.engine.session import Session
 from trainer.engine.step import synchronised_layers
 from trainer.feeds import ArrayFeed, Feed
-from trainer.internals import keras_private
+from trainer.internals import keras_private, tf_private
 
 STEPS_IN_AN_UNKNOWN_EPOCH = 200
 
 
 @dataclass
 class Prepared:
-    """All that the tuner races plans on, and that the loop then trains."""
+    """All that the loop trains. Nothing is read, built or traced until the session is asked for."""
 
-    session: Session
+    config: Config
+    model: keras.Model
     feed: Feed
-    validation: Feed | None
+    validation: Validation | None
     length: RunLength
     seed: int = 0
     first_epoch: int = 0
+
+    @functools.cached_property
+    def session(self) -> Session:
+        return Session.of(self.model, self.feed, self.config)
+
+    def forget_session(self) -> None:
+        for name in ("session", "situation"):
+            vars(self).pop(name, None)
+
+    @property
+    def flops_per_example(self) -> float:
+        return flops.PASSES_PER_STEP * self.session.probe.flops.total() / self.session.probed_rows
 
     def plans(self, config: Compile) -> PlanSpace:
         return PlanSpace(config, self.session.model, self.situation)
@@ -45,7 +60,7 @@ class Prepared:
         without_xla = (one.name for one in layers if not (one.supports_jit or isinstance(one, keras.layers.RNN)))
         has_cudnn_layers = devices.kind == "GPU" and bool(cudnn.layers_of(model))
         planned = self.length.planned_steps(feed.steps, self.first_epoch)
-        shapes = [1 + one.has_short_batch if one else 0 for one in (feed, self.validation)]
+        counts = session.probe.flops
         return Situation(
             device=devices.kind,
             replicas=devices.replicas,
@@ -55,26 +70,31 @@ class Prepared:
             spread=not devices.strategy and len(weight_devices(model)) > 1,
             synchronized_layer=next((layer.name for layer in synchronised_layers(model)), None),
             layer_without_xla=next(without_xla, None),
+            hazards=session.probe.hazards,
+            deterministic=tf_private.determinism_enabled(),
             recurrent=any(isinstance(layer, keras.layers.RNN) for layer in layers),
             has_cudnn_layers=has_cudnn_layers,
             cudnn_refusal=self._cudnn_refusal() if has_cudnn_layers else None,
             prefers_xla=bool(model.jit_compile),
             weights=len(model.trainable_weights),
-            flops_per_step=state.built.flops_per_example * feed.batch_rows,
-            convolves=state.built.convolves,
-            convolution_share=state.built.convolution_share,
+            flops_per_step=self.flops_per_example * feed.batch_rows,
+            convolves=session.probe.convolves,
+            convolution_share=sum(counts[op] for op in counts if "Conv" in op) / max(counts.total(), 1),
             resident=isinstance(feed, ArrayFeed),
             dense=all(isinstance(spec, tf.TensorSpec) and spec.dtype != tf.string for spec in specs),
             static_shapes=all(spec.shape.is_fully_defined() for spec in specs),
             steady_shapes=has_steady_shapes(feed.spec),
             steps=planned or STEPS_IN_AN_UNKNOWN_EPOCH * (self.length.epochs or 1),
-            later_compiles=shapes[0] - 1 + shapes[1] / 3,  # evaluation has no backward pass
+            later_compiles=feed.has_short_batch + bool(self.validation) / 2,  # evaluation has no backward pass
         )
 
     def _cudnn_refusal(self) -> str | None:
         def inputs_of(batch: Batch) -> Nest:
             return keras.utils.unpack_x_y_sample_weight(batch)[0]
 
-        model, feeds = self.session.model, filter(None, (self.feed, self.validation))
+        model, feeds = (
+            self.session.model,
+            filter(None, (self.feed, self.validation.early_feed if self.validation else None)),
+        )
         faults = (cudnn.unfit_mask(model, inputs_of(feed.spec), map(inputs_of, feed.preview())) for feed in feeds)
         return next(filter(None, self.session.devices.all_gather(next(filter(None, faults), None))), None)

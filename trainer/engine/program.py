@@ -1,27 +1,30 @@
 """A step inside a counted loop, compiled by a plan. One call runs a block of steps."""
 
 import time
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 import tensorflow as tf
 
-from trainer.aliases import Nest
+from trainer.aliases import Batch
+from trainer.compilation import rewrites
 from trainer.compilation.compiler import Compiler, Entry
 from trainer.compilation.plan import Plan, Reach
-from trainer.compilation.rewrites import Target
 from trainer.compilation.rewrites.base import has_steady_shapes
-from trainer.engine.inner_loops import InnerLoops
+from trainer.engine.inner_loops import InnerLoops, Tally
 from trainer.engine.own_step import OwnStep
 from trainer.engine.progress import Logs
 from trainer.engine.replicas import OneReplica
+from trainer.engine.returned import plain
 from trainer.engine.step import Step
 from trainer.feeds import Feed
 from trainer.feeds.arrays import ArrayReader
-from trainer.feeds.stream import StreamReader
+from trainer.feeds.stream import StreamReader, without_optionals
 from trainer.models.hooks import has_own
 
 Reader = ArrayReader | StreamReader
+# Static shapes run faster. But an array that grows between calls ends on a short batch of another size each time.
+STATIC_BATCH_SIZES = 2
 
 
 @dataclass
@@ -35,6 +38,7 @@ class Block:
     compiled: list[str] = field(default_factory=list)  # why this call traced or compiled, if it did
     laps: dict[str, float] = field(default_factory=dict)  # seconds within the steps, by name
     profiled: bool = False
+    last_batch: Batch | None = None  # of a stream that diverged, where the loop still had it
 
     @property
     def step_ms(self) -> float:
@@ -60,12 +64,18 @@ def make_step(compiler: Compiler, replicas: OneReplica, training: bool, accumula
 class Program:
     """The compiled functions of one plan, for training or for evaluation, on batches of one structure."""
 
-    def __init__(self, replicas: OneReplica, plan: Plan, feed: Feed, training: bool, accumulation: int = 1) -> None:
+    def __init__(
+        self,
+        replicas: OneReplica,
+        plan: Plan,
+        feed: Feed,
+        training: bool,
+        accumulation: int = 1,
+        unfit: Container[rewrites.Key] = (),
+    ) -> None:
         model = replicas.state.model
         self.plan, self.replicas, self.devices = plan, replicas, replicas.devices
-        self.compiler = Compiler(
-            model, plan, Target.of(plan, self.devices.kind, has_steady_shapes(feed.spec)), self.devices
-        )
+        self.compiler = Compiler(model, plan, self.devices, has_steady_shapes(feed.spec), unfit)
         self.step = make_step(self.compiler, replicas, training, accumulation, feed)
         self._loops = InnerLoops(self.step, plan, feed.spec)
         self.over_arrays = self.compiler.entry(self._loops.over_arrays, Reach.BLOCK)
@@ -73,7 +83,7 @@ class Program:
         self.flush = self.compiler.entry(self.step.flush)
         self._results = self.compiler.entry(model.get_metrics_result)
         self._shapes_seen: set[str] = set()
-        self.compile_seconds = 0.0  # in rehearsals, which the loop does not see
+        self._traced_rows: set[int | None] = set()
 
     @property
     def traces(self) -> int:
@@ -89,27 +99,71 @@ class Program:
     def is_warm(self, reader: Reader) -> bool:
         return self._shape_of(reader) in self._shapes_seen
 
-    @staticmethod
-    def _shape_of(reader: Reader) -> str:
-        if isinstance(reader, ArrayReader):
+    @property
+    def shapes_seen(self) -> int:
+        return len(self._shapes_seen)
+
+    def _shape_of(self, reader: Reader) -> str:
+        if not isinstance(reader, ArrayReader):
+            return "the first batch"
+        if self.plan.loop_in_xla:
             return f"batches of {reader.rows} from {len(reader.orders[0])} rows"
-        return "the first batch"
+        # XLA compiles for each size, also from one trace.
+        return f"batches of {reader.rows if self.plan.jit_compile else self._static_rows(reader) or 'any size'}"
+
+    def _static_rows(self, reader: ArrayReader) -> int | None:
+        has_room = reader.rows in self._traced_rows or len(self._traced_rows) < STATIC_BATCH_SIZES
+        return reader.rows if has_room or self.plan.loop_in_xla or not reader.is_at_last_batch() else None
+
+    def trace(self, reader: Reader) -> Reader:
+        """Returns the reader as the traced function takes it. One trace serves arrays of every length."""
+        if self.plan.run_eagerly:
+            return reader
+        if not isinstance(reader, ArrayReader):
+            if not self.over_stream.traces:
+                self.over_stream.trace(reader, tf.TensorSpec([], tf.int64))
+            return reader
+        rows = self._static_rows(reader)
+        reader = reader if rows else reader.with_rows_as_tensor()
+        if rows not in self._traced_rows:
+            self.over_arrays.trace(reader.spec_for_any_length(), tf.TensorSpec([], tf.int64))
+            self._traced_rows.add(rows)
+        return reader
+
+    def _call(self, reader: Reader, count: int) -> Tally:
+        with self._loops.device():
+            return self.entry_for(reader)(self.trace(reader), tf.constant(count, tf.int64))
 
     def run(self, reader: Reader, count: int) -> Block:
-        stopwatch, start = self.step.stopwatch, time.perf_counter()
+        stopwatch, start, shape = self.step.stopwatch, time.perf_counter(), self._shape_of(reader)
         stopwatch.before_block(count)
-        with self._loops.device():
-            tally = self.entry_for(reader)(reader, tf.constant(count, tf.int64))
+        tally = self._call(reader, count)
         block = Block(int(tally.steps), int(tally.examples), 0.0, bool(tally.healthy))
         idle = None if self._loops.leave_at_once and block.healthy else self.step.steps_past_divergence()
+        self.step.checks.raise_if_failed(self.step.training)
         block.seconds = time.perf_counter() - start
-        met = [self._shape_of(reader), *self._loops.describe(tally.shapes)]
+        met = [shape, *self._loops.describe(tally.shapes)]
         block.compiled = [shape for shape in dict.fromkeys(met) if shape not in self._shapes_seen]
         self._shapes_seen.update(met)
         block.laps = stopwatch.take(block.steps, block.is_steady)
         if self.step.training and self.devices.workers > 1:
             self._add_other_workers(block)
-        return block if idle is None else block.diverged(idle)
+        if idle is None:
+            return block
+        if tally.last and tally.last[0].has_value():
+            block.last_batch = without_optionals(tally.last[0].get_value())
+        return block.diverged(idle)
+
+    def rehearse(self, reader: Reader) -> None:
+        """Compiles, by running the steps of one update with our update switched off. The caller puts back the rest."""
+        shape, step = self._shape_of(reader), self.step
+        for copy in self.replicas.copies(step.state.skipped_in_a_row):
+            copy.assign(step.update.max_skips)
+        step.accumulation.start_at(0)
+        for _ in range(step.accumulation.steps):
+            self._shapes_seen.update(self._loops.describe(self._call(reader, 1).shapes))
+        self._shapes_seen.add(shape)
+        step.stopwatch.take(0, steady=False)
 
     def _add_other_workers(self, block: Block) -> None:
         names = [f"compute/{replica}" for replica in range(self.replicas.count)]
@@ -117,19 +171,17 @@ class Program:
         block.examples = int(examples)
         block.laps |= {name: total for name, total in zip(names, seconds, strict=True) if total}
 
-    def logs(self) -> Logs:
-        """The metrics so far, under Keras's names."""
+    def logs(self, of_last_batch: bool = False) -> Logs:
+        """The metrics so far, under Keras's names.
+
+        As in Keras, a model's own method is taken at its word after a batch, and after an epoch too unless it returns
+        the very names of its metrics.
+        """
         self.replicas.pull_metrics()
-        results = self._results()
-        returned = {key: self.replicas.read(variable) for key, variable in self.step.returned.items()}
-        if not isinstance(self.step, OwnStep):
-            results |= returned
-        elif returned.keys() != results.keys():
-            # As in Keras: a step that returns other names than its metrics' is taken at its word.
-            results = returned
-        return {key: _plain(value) for key, value in results.items()}
-
-
-def _plain(value: Nest) -> float | np.ndarray:
-    array = value.numpy() if hasattr(value, "numpy") else value
-    return array if getattr(array, "size", 1) > 1 else float(array.item() if hasattr(array, "item") else array)
+        results, returned = {key: plain(value) for key, value in self._results().items()}, self.step.returned
+        own = returned.read(self.replicas.read)
+        names = set(own) if returned.names is None else returned.names
+        if not names or (names == results.keys() and not of_last_batch):
+            return results
+        unread = returned.names is None and not isinstance(self.step, OwnStep)  # restored from a checkpoint
+        return {key: value for key, value in results.items() if key in names or unread} | own

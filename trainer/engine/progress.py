@@ -28,7 +28,7 @@ class RunLength:
         return min((steps for steps in (by_epochs, self.steps) if steps is not None), default=None)
 
     def steps_left(self, progress: "Progress") -> float:
-        return (self.steps or math.inf) - progress.step
+        return (self.steps or math.inf) - (progress.step - progress.first_step)
 
     def steps_left_in_epoch(self, progress: "Progress") -> float:
         return (self.steps_per_epoch or math.inf) - progress.step_in_epoch
@@ -43,6 +43,7 @@ class Progress:
 
     epoch: int = 0
     step: int = 0
+    first_step: int = 0  # where this call of `fit` began, in a folder that earlier calls trained in
     step_in_epoch: int = 0
     stopped_early: bool = False
     awaiting_validation: Logs | None = None  # the metrics of an epoch that is trained but not yet ended

@@ -1,13 +1,12 @@
 """Everything that training changes, as variables."""
 
-from contextlib import AbstractContextManager
-
 import keras
 import numpy as np
 import tensorflow as tf
 
-from trainer.engine.building import Built
-from trainer.engine.variables import distinct, optimizers_of, preserved, recurrent_states
+from trainer.engine import gradient_sample
+from trainer.engine.probe import Probe
+from trainer.engine.variables import distinct, held_variables, inner_optimizers, optimizers_of, recurrent_states
 from trainer.internals import keras_private
 from trainer.models.hooks import has_own
 
@@ -19,13 +18,22 @@ def _scalar(name: str, value: float, dtype: str) -> keras.Variable:
     return keras.Variable(value, dtype=dtype, trainable=False, name=name)
 
 
-class State:
-    """The variables of a built model, its optimizers and its metrics, and those that the step adds."""
+def _components(variable: keras.Variable) -> tuple[tf.Variable, ...]:
+    value = variable.value
+    return (value, *value.values) if isinstance(value, tf.distribute.DistributedValues) else (value,)
 
-    def __init__(self, model: keras.Model, built: Built) -> None:
-        self.model, self.built = model, built
+
+class State:
+    """Every variable that the traced step touches, whoever owns it, and those that we add."""
+
+    def __init__(self, model: keras.Model, probe: Probe) -> None:
+        self.model, self.probe = model, probe
         self.own_step = has_own(model, "train_step")
-        self.optimizers = optimizers_of(model)
+        touched = probe.variables()
+        # A sub-model's optimizer counts if it has been used.
+        self._inner_optimizers = [one for one in inner_optimizers(model) if one.built and self.own_step]
+        self._outer_optimizers = optimizers_of(model)
+        self.optimizers = self._outer_optimizers + self._inner_optimizers
         scaler = model.optimizer if isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer) else None
         self.optimizer = scaler.inner_optimizer if scaler else model.optimizer
         self.scales_loss = scaler is not None
@@ -45,8 +53,22 @@ class State:
         # The statistics as of the last good update, to return to after a bad one.
         self.settled = [keras.Variable(one.numpy(), dtype=one.dtype, trainable=False) for one in self.statistics]
         self.metrics = distinct([variable for metric in model.metrics for variable in metric.variables])
-        self.returned = {key: _scalar("returned", 0.0, "float32") for key in built.returned}
+        self.returned = {key: _scalar("returned", 0.0, "float32") for key in probe.returned}
         self._global_seed = keras_private.global_seed_state()
+
+        self.gradient_sample = gradient_sample.variable(len(model.trainable_weights))
+        self.failed_check = _scalar("failed_check", 0, "int64")  # its number among the messages, or 0
+        self.check_messages: dict[str, int] = {}
+
+        self._others: list[keras.Variable | tf.Variable] = [v for one in self._inner_optimizers for v in one.variables]
+        known = {id(part) for one in self.variables() for part in _components(one)}
+        held = held_variables([*keras_private.layers_of(model), *self.optimizers])
+        self._others += [one for one in distinct(touched + held) if id(one) not in known]
+
+    def take_over(self, earlier: "State") -> None:
+        """What we count ourselves goes on when the model is compiled again."""
+        for own, before in zip(self._own, earlier.groups()["engine"], strict=False):
+            own.assign(before)
 
     def _running_statistics(self) -> list[keras.Variable]:
         layers = [layer for layer in keras_private.layers_of(self.model) if layer.trainable]
@@ -54,30 +76,31 @@ class State:
         skip = {id(weight) for layer in frozen for weight in layer.weights}
         skip |= {id(one) for layer in layers if isinstance(layer, keras.layers.Normalization) for one in layer.weights}
         weights = [weight for weight in self.model.non_trainable_weights if id(weight) not in skip]
-        return [weight for weight in weights if keras.backend.is_float_dtype(weight.dtype)]
+        floats = [weight for weight in weights if keras.backend.is_float_dtype(weight.dtype)]
+        # A mask, or a running maximum, may hold infinity by design.
+        return [one for one in floats if not self.probe.only_reads(one) and np.isfinite(one.numpy()).all()]
 
     def groups(self) -> dict[str, list[keras.Variable]]:
         """What a checkpoint holds."""
         return {
             "model": distinct([*self.model.variables, *recurrent_states(self.model)]),
-            "optimizer": distinct([variable for one in self.optimizers for variable in one.variables]),
+            "optimizer": distinct([variable for one in self._outer_optimizers for variable in one.variables]),
             "metrics": self.metrics,
             "engine": [*self._own, self._global_seed, *self.returned.values()],
+            "other": self._others,
         }
 
     def variables(self) -> list[keras.Variable]:
-        return distinct([*keras.tree.flatten(self.groups()), *self.settled])
+        """Those that each replica has a copy of. A plain TensorFlow variable cannot be made to stand for another."""
+        every = [*keras.tree.flatten(self.groups()), *self.settled, self.gradient_sample, self.failed_check]
+        return distinct([one for one in every if isinstance(one, keras.Variable)])
 
-    def preserved(self, updates: bool = True) -> AbstractContextManager:
-        """Puts everything back afterwards, also plain TensorFlow variables that the user's layers hold.
-
-        Without `updates`, there is no need to copy the weights and the optimizer.
-        """
-        updated = set() if updates else set(map(id, [*self.model.trainable_weights, *self.groups()["optimizer"]]))
-        changing = [variable for variable in self.variables() if id(variable) not in updated]
-        held = [value for layer in keras_private.layers_of(self.model) for value in vars(layer).values()]
-        held = [value.state if isinstance(value, tf.random.Generator) else value for value in held]
-        return preserved(changing + [value for value in held if isinstance(value, tf.Variable)])
+    def changed_without_updates(self) -> list[keras.Variable | tf.Variable]:
+        """What a step may change while our update is switched off."""
+        updated = [] if self.own_step else [*self.model.trainable_weights, *self.groups()["optimizer"]]
+        unchanged = set(map(id, updated)) | {id(one) for one in self.model.weights if self.probe.only_reads(one)}
+        changing = [one for one in (*self.variables(), *self._others) if id(one) not in unchanged]
+        return distinct([*changing, self.loss_scale, self.steady_updates])
 
     def settle(self) -> None:
         for settled, statistic in zip(self.settled, self.statistics, strict=True):

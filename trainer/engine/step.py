@@ -4,27 +4,31 @@ Evaluation is the same step without the backward pass.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 
 from trainer.aliases import Batch, Nest
-from trainer.compilation.compiler import Compiler, variable_outside_trace
+from trainer.compilation.compiler import Compiler
 from trainer.compilation.plan import Reach
 from trainer.data.batches import rows_of
 from trainer.devices import on_host
 from trainer.engine.accumulation import Accumulation
+from trainer.engine.carried_checks import CarriedChecks
 from trainer.engine.packing import Packed, Packer
 from trainer.engine.replicas import OneReplica
+from trainer.engine.returned import Returned, flattened
 from trainer.engine.shares import LossSplitter, Share, add_gradients
 from trainer.engine.state import State
 from trainer.engine.stopwatch import stopwatch_for
 from trainer.engine.update import Update
+from trainer.engine.variables import preserved, silenced
 from trainer.feeds import Feed
 from trainer.feeds.resident import narrowed
 from trainer.feeds.shards import Shard
 from trainer.internals import keras_private
+from trainer.models.hooks import has_own
 
 
 class Part(NamedTuple):
@@ -57,7 +61,8 @@ class Step:
         self._usual_rows = feed.batch_rows / replicas.count
         self._spec = feed.spec
         self.graph: tf.Graph | None = None  # the first one traced, to look at
-        self.returned: dict[str, Any] = self.state.returned if self.training or not self.state.own_step else {}
+        self.returned = Returned(self.state.returned if training or not self.state.own_step else {})
+        self.checks = CarriedChecks(compiler, replicas)
         self.sums_varying_slices = False  # an embedding's gradient, whose length changes with the batch
         self._packer = Packer()
         self.accumulation = Accumulation(accumulation, self._packer, replicas.devices)
@@ -109,7 +114,7 @@ class Step:
     def _forward_and_backward(self, batch: Batch) -> Part:
         model, state = self.model, self.state
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(narrowed(batch, self._spec))
-        rows = rows_of(x)
+        rows, mark = rows_of(x), self.checks.mark()
         before = [tf.identity(statistic) for statistic in state.statistics] if self.in_parts else []
         with tf.GradientTape(persistent=self.in_parts, watch_accessed_variables=self.training) as tape:
             y_pred = keras_private.call_model(model, x, self.training)
@@ -119,8 +124,13 @@ class Step:
         losses, passes = splitter.split(loss)
         gradients = splitter.gradients(passes, self.update.scale()) if self.training else []
         with tf.name_scope("metrics"):
-            logs = model.compute_metrics(x, y, y_pred, sample_weight=sample_weight)
-            self.keep_returned({key: logs[key] for key in state.returned if not state.own_step})
+            if not self.in_parts:
+                keras_private.loss_tracker(model).update_state(losses[0].total, sample_weight=tf.cast(rows, tf.float32))
+            self._keep_returned(model.compute_metrics(x, y, y_pred, sample_weight=sample_weight) or {})
+        if (all_hold := self.checks.since(mark)) is not None:
+            # A loss that is not finite is what stops an update, on every replica.
+            total = losses[-1].total
+            losses[-1] = losses[-1]._replace(total=tf.where(all_hold, total, tf.cast(float("nan"), total.dtype)))
         change = [after - start for after, start in zip(state.statistics, before, strict=False)]
         return Part(tf.cast(rows, tf.float32), losses, splitter.outputs, gradients, change)
 
@@ -128,18 +138,20 @@ class Step:
         if self.graph is None and not tf.executing_eagerly():
             self.graph = tf.compat.v1.get_default_graph()
 
-    def keep_returned(self, logs: dict[str, Any]) -> None:
-        """What a model's own methods return, where that need not be a metric's result."""
-        for key, value in logs.items():
-            if not self.training and key not in self.returned:
-                with tf.init_scope():
-                    self.returned[key] = variable_outside_trace(0.0)
-            self.returned[key].assign(tf.reduce_mean(tf.cast(value, tf.float32)))
+    def _keep_returned(self, logs: dict[str, Nest]) -> None:
+        if not has_own(self.model, "compute_metrics"):
+            return
+        if self.in_parts:
+            # A part's own reading of a metric says nothing of the whole batch.
+            metrics = self.model.get_metrics_result()
+            self.returned.keep({key: value for key, value in flattened(logs).items() if key not in metrics})
+            self.returned.names = set(logs)
+        else:
+            self.returned.keep(logs)
 
     def whole(self, batch: Batch) -> tf.Tensor:
         part = self.forward_and_backward(batch)
         loss = part.losses[0].total
-        keras_private.loss_tracker(self.model).update_state(loss, sample_weight=part.rows)
         if not self.training:
             return tf.constant(True)
         statistics = [tf.identity(statistic) for statistic in self.state.statistics]
@@ -161,7 +173,7 @@ class Step:
             return part._replace(vector=tf.where(undefined, tf.zeros_like(part.vector), part.vector))
         if tf.executing_eagerly() and not shard.rows and not self._packer.knows_layout:
             # A trace would take both branches, and so learn what zeros to send.
-            with self.state.preserved(updates=False):
+            with preserved(self.state.changed_without_updates()), silenced():
                 work()
         lap = f"compute/{self.replicas.devices.first_replica + replica}"
         with self.stopwatch.timing(lap, shard.batch, [self.replicas.devices.names[replica]]) as until:

@@ -6,10 +6,13 @@ import keras
 import tensorflow as tf
 
 from trainer.compilation.compiler import Compiler
+from trainer.compilation.hazards import UPDATE_SCOPE
+from trainer.engine import gradient_sample, slices
 from trainer.engine.shares import Gradient, scaled, shaped_like
 from trainer.engine.state import State
 from trainer.internals import keras_private, tf_private
 from trainer.internals.patching import patched
+from trainer.models.hooks import applies_its_own_way
 
 # Each skip halves the loss scale, so after this many in a row no scale will help.
 MAX_SKIPS_IN_A_ROW = 32
@@ -27,6 +30,7 @@ class Update:
         self._clustering = compiler.clustering
         self._in_cpu_xla = compiler.target.in_cpu_xla
         self._in_gpu_xla = compiler.target.device == "GPU" and compiler.plan.update_in_xla
+        self._its_own_way = not state.own_step and applies_its_own_way(state.optimizer)
         self.max_skips = MAX_SKIPS_IN_A_ROW if self.scaled else 1
 
     def scale(self) -> tf.Tensor | float:
@@ -36,25 +40,32 @@ class Update:
 
     def __call__(self, loss: tf.Tensor, gradients: list[Gradient], statistics: list[tf.Tensor]) -> tf.Tensor:
         """Returns whether training can go on. Every replica is given the same sums, so all decide alike."""
-        with tf.name_scope("update"):
+        with tf.name_scope(UPDATE_SCOPE):
             return self._update(loss, gradients, statistics)
 
     def _update(self, loss: tf.Tensor, gradients: list[Gradient], statistics: list[tf.Tensor]) -> tf.Tensor:
         state = self.state
         gradients = [shaped_like(*pair) for pair in zip(gradients, state.model.trainable_weights, strict=True)]
+        gradients = [slices.summed(gradient, state.optimizer) for gradient in gradients]
         if self.scaled:
             gradients = [scaled(gradient, 1 / state.loss_scale) for gradient in gradients]
         if self._in_cpu_xla:
             # XLA would sum a bias's gradient from the grads that it was made of, and keep those until now.
             gradients = [tf_private.xla_barrier(one) if isinstance(one, tf.Tensor) else one for one in gradients]
         # One sum per tensor is the cheapest test: an infinity or NaN anywhere survives it.
-        sums = [tf.reduce_sum(_values(one)) for one in (loss, *gradients, *statistics) if one is not None]
+        guarded = [] if self._its_own_way and not self.scaled else gradients
+        sums = [tf.reduce_sum(_values(one)) for one in (loss, *guarded, *statistics) if one is not None]
         going = state.skipped_in_a_row < self.max_skips
         good = going & tf.math.is_finite(tf.add_n([tf.cast(total, tf.float32) for total in sums]))
-        if self._in_gpu_xla and self._table_bytes(gradients) <= LARGEST_SELECTED_TABLES_BYTES:
+        if (
+            self._in_gpu_xla
+            and not state.groups()["other"]
+            and self._table_bytes(gradients) <= LARGEST_SELECTED_TABLES_BYTES
+        ):
+            gradient_sample.record(state.gradient_sample, loss, gradients)
             self._apply_and_select(good, gradients, statistics)
         else:
-            self._apply_in_a_branch(good, gradients, statistics)
+            self._apply_in_a_branch(good, loss, gradients, statistics)
         if self.scaled:
             self._adjust_scale(good, going)
         return self.count(good)
@@ -64,7 +75,9 @@ class Update:
         tables = [weight.value for gradient, weight in pairs if isinstance(gradient, tf.IndexedSlices)]
         return sum(table.shape.num_elements() * table.dtype.size for table in tables)
 
-    def _apply_in_a_branch(self, good: tf.Tensor, gradients: list[Gradient], statistics: list[tf.Tensor]) -> None:
+    def _apply_in_a_branch(
+        self, good: tf.Tensor, loss: tf.Tensor, gradients: list[Gradient], statistics: list[tf.Tensor]
+    ) -> None:
         state = self.state
 
         def apply() -> None:
@@ -74,7 +87,11 @@ class Update:
                 variable.assign(value)
                 settled.assign(value)
 
-        tf.cond(good, apply, self._restore_statistics)
+        def skip() -> None:
+            gradient_sample.record(state.gradient_sample, loss, gradients)
+            self._restore_statistics()
+
+        tf.cond(good, apply, skip)
 
     def _restore_statistics(self) -> None:
         for variable, settled in zip(self.state.statistics, self.state.settled, strict=True):
@@ -113,11 +130,15 @@ class Update:
         # The gradients are accumulated already. While it applies them, the optimizer counts updates, so that its
         # schedule advances once per update; at other times it counts batches, as Keras expects.
         batches, counter = optimizer.gradient_accumulation_steps, keras_private.batch_counter(optimizer)
+        left_to_it, batches = (batches, None) if self._its_own_way else (None, batches)
         if batches:
             counter.assign(counter // batches)
         self.note_learning_rate()
-        with patched(optimizer, gradient_accumulation_steps=None):
-            optimizer.apply(gradients, weights)
+        with patched(optimizer, gradient_accumulation_steps=left_to_it):
+            if self.state.scales_loss:
+                optimizer.apply(gradients, weights)  # as the `LossScaleOptimizer` around it would
+            else:
+                optimizer.apply_gradients(zip(gradients, weights, strict=True))
         if batches:
             counter.assign(counter * batches)
 

@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 import keras
-import numpy as np
+import tensorflow as tf
 
-from trainer.internals import keras_private
+from trainer.internals import keras_private, tf_private
 
 Item = TypeVar("Item")
 
 
-def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
+def optimizers_of(model: keras.Layer) -> list[keras.Optimizer]:
     """A model with its own train step may hold several, and an optimizer may wrap others."""
     held = list(vars(model).values())
     held += [one for group in held if isinstance(group, list | tuple) for one in group]
@@ -22,6 +22,20 @@ def optimizers_of(model: keras.Model) -> list[keras.Optimizer]:
         found += getattr(optimizer, "optimizers", [])
         found += [optimizer.inner_optimizer] if hasattr(optimizer, "inner_optimizer") else []
     return distinct(found)
+
+
+def inner_optimizers(model: keras.Model) -> list[keras.Optimizer]:
+    """Those of the models and layers inside it, which its own train step may use."""
+    own = set(map(id, optimizers_of(model)))
+    found = [one for layer in keras_private.layers_of(model)[1:] for one in optimizers_of(layer)]
+    return distinct([one for one in found if id(one) not in own])
+
+
+def held_variables(owners: Sequence[object]) -> list[tf.Variable]:
+    """Plain TensorFlow variables and generators' states among their attributes."""
+    held = [value for owner in owners for value in vars(owner).values()]
+    held = [value.state if isinstance(value, tf.random.Generator) else value for value in held]
+    return [value for value in held if isinstance(value, tf.Variable)]
 
 
 def distinct(items: Sequence[Item]) -> list[Item]:
@@ -35,17 +49,20 @@ def recurrent_states(model: keras.Model) -> list[keras.Variable]:
     return [state for state in states if isinstance(state, keras.Variable)]
 
 
-def _compact(value: np.ndarray) -> np.ndarray:
-    """A fresh optimizer's state is twice the model's size, and all zeros."""
-    value = np.asarray(value)
-    return value if value.dtype == object or value.any() else np.broadcast_to(np.zeros([], value.dtype), value.shape)
-
-
 @contextmanager
-def preserved(variables: Sequence[keras.Variable]) -> Iterator[None]:
-    values = [_compact(variable.numpy()) for variable in variables]
+def preserved(variables: Sequence[keras.Variable | tf.Variable]) -> Iterator[None]:
+    """TensorFlow copies what was read only if the variable is then written."""
+    held = [one.value if isinstance(one, keras.Variable) else one for one in variables]
+    values = [one.read_value() for one in held]
     try:
         yield
     finally:
-        for variable, value in zip(variables, values, strict=True):
+        for variable, value in zip(held, values, strict=True):
             variable.assign(value)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """An eager pass that is no part of training prints nothing, and writes no summary."""
+    with tf.summary.record_if(lambda: not tf.executing_eagerly()), tf_private.without_eager_prints():
+        yield

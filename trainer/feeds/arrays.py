@@ -1,10 +1,11 @@
 """Arrays: kept on each device if they are small enough, and otherwise gathered on the host."""
 
+import functools
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from trainer.aliases import Batch, Nest
+from trainer.aliases import Batch, Nest, Rows
 from trainer.data.batches import Arrays, Stream, first_rows, leaves_of, map_present, own_rows, shuffled
 from trainer.devices import Devices, on_host
 from trainer.feeds import resident
@@ -22,7 +23,20 @@ class ArrayReader(NamedTuple):
     copies: list[Nest]
     orders: list[tf.Tensor]
     start: tf.Tensor  # where in the order the next batch begins
-    rows: int  # per batch, which makes shapes static
+    rows: Rows  # per batch; an int makes shapes static
+
+    def is_at_last_batch(self) -> bool:
+        return int(self.start) + self.rows == len(self.orders[0])
+
+    def with_rows_as_tensor(self) -> "ArrayReader":
+        with on_host():
+            return self._replace(rows=tf.constant(self.rows, tf.int64))
+
+    def spec_for_any_length(self) -> "ArrayReader":
+        def relaxed(array: tf.Tensor) -> Nest:
+            return tf.TensorSpec([None, *array.shape[1:]], array.dtype) if isinstance(array, tf.Tensor) else array
+
+        return self._replace(copies=map_present(relaxed, self.copies), orders=map_present(relaxed, self.orders))
 
 
 class Cursors:
@@ -76,13 +90,23 @@ class ArrayFeed(Feed):
     def sample(self) -> Batch:
         return self._sample
 
-    def reader(self, count: int) -> tuple[ArrayReader, int]:
+    @functools.cached_property
+    def signature(self) -> str:
+        return repr(map_present(lambda leaf: f"{type(leaf).__name__} {leaf.dtype.name} {leaf.shape[1:]}", self.spec))
+
+    def last_read(self) -> Batch:
+        start = (self.position.batches - 1) * self.batch_size
+        order = shuffled(self.rows, self._seed, self.position.passes)
+        with on_host():
+            return map_present(lambda array: tf.gather(array, order[start : start + self.batch_size]), self.arrays)
+
+    def reader(self, count: float) -> tuple[ArrayReader, Any]:
         return self._reader_at(self.position.batches, count)
 
-    def rehearsal(self, count: int) -> tuple[ArrayReader, int]:
+    def rehearsal(self, count: float) -> tuple[ArrayReader, Any]:
         return self._reader_at(0, count)
 
-    def _reader_at(self, batch: int, count: int) -> tuple[ArrayReader, int]:
+    def _reader_at(self, batch: int, count: float) -> tuple[ArrayReader, Any]:
         key = (self._seed, self._seed is not None and self.position.passes)
         if self._orders[0] != key:
             with on_host():

@@ -1,7 +1,8 @@
 """What every feed does."""
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +47,19 @@ class Feed(ABC):
         """Over all workers."""
         return int(rows_of(self.sample))
 
+    @functools.cached_property
+    def signature(self) -> str:
+        """Feeds that have the same one can share a compiled program."""
+        return repr(self.spec)
+
+    @property
+    def next_is_short(self) -> bool:
+        return self.has_short_batch and self.position.batches + 1 == self.steps
+
+    def last_read(self) -> Batch | None:
+        """The batch before the position, if it can be had again."""
+        return None
+
     def preview(self) -> Iterator[Batch]:
         """As much of the data as can be looked at cheaply, and without using it up."""
         if self.arrays is None:
@@ -58,25 +72,28 @@ class Feed(ABC):
             yield part
 
     @abstractmethod
-    def reader(self, count: int) -> tuple[Any, int]:
+    def reader(self, count: float) -> tuple[Any, Any]:
         """A reader at the current position, and how many of `count` batches to ask of it."""
 
     @abstractmethod
-    def rehearsal(self, count: int) -> tuple[Any, int]:
+    def rehearsal(self, count: float) -> tuple[Any, Any]:
         """As `reader`, for batches that do not count."""
 
     @abstractmethod
     def advance(self, asked: int, done: int) -> bool:
         """Note how many batches were read. Returns whether the pass is over."""
 
-    def seek(self, position: Position) -> None:
+    def seek(self, position: Position, before_reading: Callable[[], None] = lambda: None) -> None:
         self.position = position
 
     def next_pass(self) -> None:
         self.position = Position(self.position.passes + 1)
 
+    def reset(self) -> None:  # noqa: B027
+        """For sources with hooks of their own, before training or validating begins."""
+
     def begin_epoch(self) -> None:  # noqa: B027
         """For sources with hooks of their own."""
 
-    def end_epoch(self) -> None:  # noqa: B027
+    def end_epoch(self, complete: bool = True) -> None:  # noqa: B027
         """For sources with hooks of their own."""

@@ -54,6 +54,6 @@ def gather(stored: tf.Tensor, picked: tf.Tensor, like: tf.TensorSpec, device: st
     rows = tf.gather(stored, picked)
     if not _is_packed(like.dtype, device):
         return rows
-    count, width = picked.shape[0], like.shape[1:].num_elements()
-    flat = tf.reshape(tf.bitcast(rows, like.dtype), [count, -1])
+    count, width = picked.shape[0] or -1, like.shape[1:].num_elements()
+    flat = tf.reshape(tf.bitcast(rows, like.dtype), [count, stored.shape[1] * WORD.size // like.dtype.size])
     return tf.reshape(flat if flat.shape[1] == width else flat[:, :width], [count, *like.shape[1:]])

@@ -1,7 +1,7 @@
 """Batches that arrive through `tf.data`."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -130,14 +130,14 @@ class StreamFeed(Feed):
         votes = self.sharded and self.steps is None and not self.endless
         return StreamReader(self._prefetcher(iterator) if prefetched else [iterator], prefetched, self.sharded, votes)
 
-    def reader(self, count: int) -> tuple[StreamReader, int]:
+    def reader(self, count: float) -> tuple[StreamReader, Any]:
         if self._holds_sample:
             return self.rehearsal(1)
         iterator = self._current()
         self._reader = self._reader or self._reader_of(iterator)
         return self._reader, min(count, self.steps - self.position.batches) if self.steps else count
 
-    def rehearsal(self, count: int) -> tuple[StreamReader, int]:
+    def rehearsal(self, count: float) -> tuple[StreamReader, Any]:
         """The sample, again and again. It has the real iterator's spec, so it needs no trace of its own."""
         with on_host():
             variant = tf.data.experimental.to_variant(tf.data.Dataset.from_tensors(self._first).repeat())
@@ -156,28 +156,35 @@ class StreamFeed(Feed):
         super().next_pass()
         self._iterator, self._reader, self._holds_sample = None, None, False
 
-    def seek(self, position: Position) -> None:
+    def seek(self, position: Position, before_reading: Callable[[], None] = lambda: None) -> None:
         """Read up to the position. An iterator's own checkpoint holds its buffers, and a generator has none."""
         if position.passes != self.position.passes:
             while self._stream.replays and self._opened < position.passes:
                 self._iterator = None
                 self._next()
-            self.end_epoch()
+            self.end_epoch(complete=False)
             self._iterator, self._holds_sample, self.position = None, False, Position(position.passes)
-        self.begin_epoch()
+        if position.batches:
+            self.begin_epoch()
+        before_reading()
         for _ in range(position.batches - self._holds_sample):
             self._next()
         self._holds_sample &= not position.batches
         self.position = position
+
+    def reset(self) -> None:
+        if self._stream.hooks:
+            self._stream.hooks.end(complete=True)
+        self._in_epoch = False
 
     def begin_epoch(self) -> None:
         if self._stream.hooks and not self._in_epoch:
             self._stream.hooks.begin(self.position.passes, self._seed)
         self._in_epoch = True
 
-    def end_epoch(self) -> None:
+    def end_epoch(self, complete: bool = True) -> None:
         if self._stream.hooks and self._in_epoch:
-            self._stream.hooks.end()
+            self._stream.hooks.end(complete)
         self._in_epoch = False
 
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from trainer.data import loading
 from trainer.data.batches import some_inputs
+from trainer.engine.blocks import Planner
 from trainer.engine.evaluation import Evaluation
 from trainer.engine.observers import Observers
 from trainer.engine.prepared import Prepared
 from trainer.engine.progress import Logs, RunLength
-from trainer.engine.session import Session
 from trainer.errors import BadInput
 from trainer.feeds import feed_for
 from trainer.inference.trained import Trained
@@ -33,6 +33,7 @@ def evaluate(trained: Trained, other_data: bool) -> Logs:
     feed = feed_for(data, trained.devices)
     if feed.endless:
         raise BadInput("The data never ends, so it cannot be scored whole. Have the data function return one pass.")
-    ready = Prepared(Session.of(model, trained.devices, feed, config), feed, None, RunLength(1))
+    ready = Prepared(config, model, feed, None, RunLength(1))
     # One pass is too short to tune for.
-    return Evaluation(ready.session, ready.plans(config.compile).guess(), feed).run(Observers())
+    planner = Planner(ready.session, ready.plans(config.compile).guess())
+    return Evaluation(lambda: planner).run(Observers(), feed)

@@ -1,5 +1,6 @@
 """What we need of Keras that it does not make public."""
 
+import inspect
 import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -8,20 +9,80 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras.src import backend
+from keras.src.backend.tensorflow import random as backend_random
 from keras.src.backend.tensorflow import rnn
+from keras.src.backend.tensorflow.trainer import Trainer
 from keras.src.losses import loss as keras_loss
 from keras.src.random import seed_generator
 from keras.src.trainers import data_adapters
 from keras.src.trainers.data_adapters import array_slicing
 from keras.src.trainers.data_adapters.data_adapter import DataAdapter
+from keras.src.utils import rng_utils
 
 from trainer.aliases import Batch, Nest
 from trainer.internals.patching import patched
 
 ATTENTION_CORE = "_compute_attention"  # the method of MultiHeadAttention between its projections
 METRIC_FUNCTION = "_fn"  # where a metric that wraps a function keeps it
+SAME_DATA = "_use_cached_eval_dataset"  # by which `fit` tells `evaluate` to take the data that it has opened
 data_adapter = data_adapters.get_data_adapter
 split_validation = array_slicing.train_validation_split
+global_seed = rng_utils.get_random_seed  # what `keras.utils.set_random_seed` was last given
+
+
+def is_stock(model: keras.Model, method: str) -> bool:
+    """Whether neither a subclass nor a tracker stands before Keras's `fit` or `evaluate`."""
+    return getattr(getattr(model, method), "__func__", None) is vars(Trainer)[method]
+
+
+@contextmanager
+def body_replaced(method: str, replace: Callable[[Callable], Callable]) -> Iterator[None]:
+    """Keras's `fit` or `evaluate` runs `replace(its body)`, also for those who hold the method already.
+
+    A tracker such as MLflow keeps the function that it wraps, so a new attribute on the class would not reach it.
+    """
+    wrapper = vars(Trainer)[method]
+    cell = wrapper.__closure__[wrapper.__code__.co_freevars.index("fn")]
+    body = cell.cell_contents
+    cell.cell_contents = replace(body)
+    try:
+        yield
+    finally:
+        cell.cell_contents = body
+
+
+def evaluate_arguments(model: keras.Model, given: tuple, named: dict[str, Any]) -> tuple[bool, dict]:
+    """Whether a call of `evaluate` asks for `fit`'s own data, and its other arguments by name."""
+    bound = inspect.signature(inspect.unwrap(vars(Trainer)["evaluate"])).bind(model, *given, **named)
+    bound.apply_defaults()
+    asked = {name: value for name, value in bound.arguments.items() if name != "self"}
+    asked |= asked.pop("kwargs")
+    return asked.pop(SAME_DATA, False), asked
+
+
+def metrics_as_list(model: keras.Model, logs: dict[str, Any]) -> Nest:
+    """As `Model.evaluate` returns them without `return_dict`."""
+    return model._flatten_metrics_in_order(logs)
+
+
+def learning_rate_source(optimizer: keras.Optimizer) -> object:
+    """The variable, schedule or function behind `optimizer.learning_rate`."""
+    return getattr(optimizer, "_learning_rate", None)
+
+
+def decay_exclusions(optimizer: keras.Optimizer, weights: Iterable[keras.Variable]) -> list[object]:
+    """What `exclude_from_weight_decay` was told: a pattern of names, and places among the weights."""
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    keys = getattr(optimizer, "_exclude_from_weight_decay", ())
+    places = [place for place, weight in enumerate(weights) if keys and optimizer._var_key(weight) in keys]
+    return [pattern and sorted(pattern.pattern.split("|")), places]
+
+
+def set_trainable(layer: keras.Layer, trainable: bool) -> None:
+    """Of this layer and its own weights. The public attribute also sets every layer inside it."""
+    layer._trainable = trainable
+    for variable in layer._trainable_variables:
+        variable.trainable = trainable
 
 
 def layers_of(model: keras.Layer) -> list[keras.Layer]:
@@ -145,6 +206,11 @@ def global_seed_state() -> keras.Variable:
     return state
 
 
+def next_seed(generator: keras.random.SeedGenerator) -> tf.Tensor:
+    """As Keras hands it to TensorFlow for one draw."""
+    return backend_random._cast_seed(generator.next())
+
+
 def is_seed(variable: keras.Variable) -> bool:
     return variable.name == "seed_generator_state"
 
@@ -186,3 +252,10 @@ def array_inputs(adapter: DataAdapter) -> tuple[Batch, int] | None:
 def start_adapter_at(adapter: DataAdapter, epoch: int) -> None:
     """An adapter seeds its shuffle with this count."""
     adapter._epoch = epoch
+
+
+def abandon_epoch(adapter: DataAdapter) -> None:
+    """Stop a `PyDataset`'s workers without calling its `on_epoch_end`."""
+    if isinstance(adapter, data_adapters.py_dataset_adapter.PyDatasetAdapter):
+        with patched(adapter.py_dataset, on_epoch_end=lambda: None):
+            adapter.on_epoch_end()

@@ -16,8 +16,9 @@ from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.data.ops import multi_device_iterator_ops
 from tensorflow.python.eager import context, record
 from tensorflow.python.framework import config as tf_config
-from tensorflow.python.framework import op_callbacks, ops
+from tensorflow.python.framework import func_graph, ops
 from tensorflow.python.grappler import tf_optimizer
+from tensorflow.python.ops import gen_logging_ops, gen_stateless_random_ops_v2, handle_data_util
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 from trainer.aliases import Nest
@@ -29,6 +30,7 @@ tape_is_recording = record.could_possibly_record
 XSpace = xplane_pb2.XSpace
 HloProto = hlo_pb2.HloProto
 optimize_graph = tf_optimizer.OptimizeGraph
+stateless_random_ops = gen_stateless_random_ops_v2  # every seeded draw of `tf.random` and Keras ends in one of these
 
 
 def outside_strategy_scope() -> AbstractContextManager:
@@ -44,26 +46,40 @@ def own_collective_group(number: int) -> AbstractContextManager:
     return mock.patch.object(tf.distribute.MirroredStrategy, "_collective_key_base", 1000 * number)
 
 
-@contextmanager
-def watching_ops(callback: Callable[[str, tuple, dict[str, Any], tuple], None]) -> Iterator[None]:
-    """Call `callback(op type, inputs, attributes, outputs)` after each op that runs eagerly."""
+def graph_of(function: Callable, *specs: Nest) -> tf.Graph:
+    """One trace, to look at. A `tf.function` would trace twice if variables are made, and keep their initialisers."""
+    return func_graph.func_graph_from_py_func("probe", function, specs, {}, add_control_dependencies=False)
 
-    def forward(
-        op: str,
-        inputs: tuple,
-        attributes: tuple,
-        outputs: tuple,
-        op_name: str | None = None,
-        graph: tf.compat.v1.GraphDef = None,
-    ) -> None:
-        if graph is None:
-            callback(tf.compat.as_str(op), inputs, dict(zip(attributes[::2], attributes[1::2], strict=True)), outputs)
 
-    op_callbacks.add_op_callback(forward)
-    try:
-        yield
-    finally:
-        op_callbacks.remove_op_callback(forward)
+def called_graphs(op: tf.Operation) -> list[tf.Graph]:
+    """The branches, loop bodies or functions that an op runs."""
+    names = [one.name for attribute in op.node_def.attr.values() for one in (attribute.func, *attribute.list.func)]
+    graphs = [op.graph]
+    while outer := getattr(graphs[-1], "outer_graph", None):
+        graphs.append(outer)
+    functions = [next(filter(None, (graph._get_function(name) for graph in graphs)), None) for name in names if name]
+    return [function.graph for function in functions if function]
+
+
+def variable_shape(handle: tf.Tensor) -> tf.TensorShape:
+    described = handle_data_util.get_resource_handle_data(handle).shape_and_type
+    return tf.TensorShape(described[0].shape if described else None)
+
+
+def without_eager_prints() -> AbstractContextManager:
+    """A function that is traced meanwhile keeps its `tf.print`."""
+    original = gen_logging_ops.print_v2
+
+    def print_v2(*arguments: object, **named: object) -> object:
+        return None if tf.executing_eagerly() else original(*arguments, **named)
+
+    return patched(gen_logging_ops, print_v2=print_v2)
+
+
+def dataset_parts(dataset: tf.data.Dataset) -> tuple[dict[str, Any], list[tf.Graph], list[tf.data.Dataset]]:
+    """One stage of a pipeline: its arguments by name, the functions that it applies, and the stages that it reads."""
+    arguments = {name.lstrip("_"): value for name, value in vars(dataset).items()}
+    return arguments, [one.function.graph for one in dataset._functions()], list(dataset._inputs())
 
 
 def autograph_loops(while_loop: Callable) -> AbstractContextManager:
@@ -88,7 +104,7 @@ def custom_gradient(function: Callable) -> Callable:
 
 def xla_barrier(tensor: tf.Tensor) -> tf.Tensor:
     """XLA computes `tensor` as written, and does not fold it into what reads it."""
-    return gen_xla_ops.xla_optimization_barrier([tensor])[0]
+    return tensor if tf.executing_eagerly() else gen_xla_ops.xla_optimization_barrier([tensor])[0]
 
 
 def tensorflow_started() -> bool:

@@ -11,7 +11,8 @@ from trainer.reports.compare import break_even
 from trainer.reports.console import metrics_line
 from trainer.storage.checkpoints import Checkpoint
 from trainer.storage.run_folder import RunFolder
-from trainer.tuning.race import Trial
+from trainer.tuning.standings import Standings
+from trainer.tuning.trials import Trial
 
 TRIAL_COLUMNS = ("plan", "compile s", "step ms", "speed-up", "deviation", "break-even steps", "verdict")
 
@@ -19,7 +20,7 @@ TRIAL_COLUMNS = ("plan", "compile s", "step ms", "speed-up", "deviation", "break
 def header(
     config: Config,
     run: Snapshot,
-    how_chosen: str,
+    standings: Standings,
     with_batch_hooks: list[str],
     folder: RunFolder | None,
     checkpoint: Checkpoint | None,
@@ -33,7 +34,7 @@ def header(
     pinned = f"{plan.steps_per_execution} steps per execution" if plan.steps_per_execution else ""
     yield f"model    {run.model.name}, {parameters:,} parameters"
     yield f"data     {', '.join(filter(None, batches))}"
-    yield f"plan     {', '.join(filter(None, [plan.mode, ran['precision'], rewrites, pinned]))} ({how_chosen})"
+    yield f"plan     {', '.join(filter(None, [plan.mode, ran['precision'], rewrites, pinned]))} ({standings.how})"
     yield f"devices  {', '.join(run.devices.labels)}"
     if folder:
         yield f"run      {folder.path}" + (f", resumed from step {run.progress.step}" if checkpoint else "")
@@ -47,6 +48,9 @@ def header(
     )
     if run.devices.kind == "GPU" and cudnn.layers_of(run.model) and not (plan.model_in_xla or ran["cudnn_rnn"]):
         notes.append("cuDNN does not run on this GPU, so recurrent layers take Keras's generic loop.")
+    notes += standings.notes
+    if standings.how == "guessed" and not standings.closed:
+        notes.append("Faster plans are tried as the run goes on, in a tenth of its time at most.")
     if with_batch_hooks:
         notes.append(f"{', '.join(with_batch_hooks)} has batch hooks, so each step is a call of its own.")
     if config.profile.enabled and not folder:
@@ -80,19 +84,25 @@ def _bottlenecks(run: Snapshot) -> Iterator[str]:
             yield f"{slowest} straggles: it computes {compute[slowest] / fastest:.1f} times as long as the fastest."
 
 
-def divergence(run: Snapshot) -> str:
+def dropped(run: Snapshot) -> str:
+    more = f", and {len(run.dropped) - 3} more" if len(run.dropped) > 3 else ""
+    return f"Under this plan XLA loses {'; '.join(run.dropped[:3])}{more}. compile=auto or compile=graph loses nothing."
+
+
+def divergence(run: Snapshot, only_compiled: bool) -> str:
     cause = "Gradients overflowed at every loss scale" if run.scales_loss else "Training diverged"
     kept = " The weights are those of the step before." if run.weights_are_finite() else ""
-    return (
-        f"{cause}: the loss or its gradients were not finite at step {run.progress.step}.{kept} "
-        "Lower the learning rate, set global_clipnorm on the optimizer, or look for NaN in the data."
-        + (
-            " Under XLA or on a GPU, a label or token id out of range also ends so, as does a loop under XLA that is "
-            "longer than compile.loop_limit."
-            if run.plan.model_in_xla or run.devices.kind == "GPU"
-            else ""
+    remedy = "Lower the learning rate, set global_clipnorm on the optimizer, or look for NaN in the data."
+    if only_compiled:
+        precision = f" in its own precision, where {run.plan.precision} may overflow" if run.plan.precision else ""
+        remedy = (
+            f"The same batch is finite when the model runs eagerly{precision}. A compiler may reorder arithmetic, so "
+            "that 1 - p + 1e-10 becomes (1 + 1e-10) - p, which can be 0. Clip such a value in place of adding to it, "
+            "or use compile=eager."
         )
-    )
+    if run.plan.model_in_xla and run.plan.loop_limit:
+        remedy += " Under XLA, a loop that is longer than compile.loop_limit also ends so."
+    return f"{cause}: the loss or its gradients were not finite at step {run.progress.step}.{kept} {remedy}"
 
 
 def trial_rows(trials: list[Trial]) -> list[list[object]]:

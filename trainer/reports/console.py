@@ -1,6 +1,7 @@
 """The header, progress and closing lines of a run, on the terminal and in its log."""
 
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -32,6 +33,12 @@ class Logger:
         if self.verbose:
             self.console.print(line, soft_wrap=isinstance(line, str))
         self.to_file(line)
+
+    def warn(self, text: str) -> None:
+        """For what the user must hear, also when the run is silent."""
+        self.info(f"note     {text}")
+        if not self.verbose:
+            warnings.warn(text, stacklevel=1)
 
     def to_file(self, line: RenderableType) -> None:
         if self.log_file:

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NoReturn
 
 import psutil
@@ -18,8 +19,9 @@ from trainer.config.schema import Config
 from trainer.engine.observers import Observer, Snapshot
 from trainer.engine.program import Block
 from trainer.engine.progress import Logs
-from trainer.reports import summary
+from trainer.reports import announcements, summary
 from trainer.reports.events import EventFile
+from trainer.tuning.standings import Standings
 
 # Blocks of one step can be a millisecond apart, and writing after each would double the step.
 WRITE_SECONDS = 0.25
@@ -65,19 +67,40 @@ def _layout() -> Summary:
 class TensorBoardReport(Observer):
     """Writes scalars after blocks and epochs, and the run's columns for the HParams tab."""
 
-    def __init__(self, snapshot: Callable[[], Snapshot], events: EventFile, config: Config, run_name: str) -> None:
-        self._snapshot = snapshot
+    def __init__(
+        self,
+        snapshot: Callable[[], Snapshot],
+        events: EventFile,
+        config: Config,
+        run_name: str,
+        standings: Callable[[], Standings | None],
+    ) -> None:
+        self._snapshot, self._standings = snapshot, standings
+        self._has_hparams = False
         self._events, self._config, self._run_name = events, config, run_name
         self._written, self._written_step = -math.inf, -1
         self._steady: list[Block] = []
         self._has_graph = False
 
     def on_begin(self) -> None:
-        values = self._hparams()
+        self._events.summary(_layout())
+        self._first_rate = float(getattr(self._snapshot().optimizer, "learning_rate", 0.0))
+        # TensorBoard keeps the first values that it reads, so while the plan may still change they wait for the end.
+        if (standings := self._standings()) and standings.closed:
+            self._write_hparams()
+
+    def close(self) -> None:
+        with suppress(OSError):
+            if not self._has_hparams:
+                self._write_hparams()
+            if (standings := self._standings()) and standings.how == "measured":
+                self._events.text("tuning", announcements.trials_markdown(standings.judged()))
+
+    def _write_hparams(self) -> None:
+        values, self._has_hparams = self._hparams(), True
         columns = [hparams.HParam(name, _AnyValue(type(value))) for name, value in values.items()]
         self._events.summary(hparams.hparams_config_pb(columns, [hparams.Metric(tag) for tag in HPARAMS_METRICS]))
         self._events.summary(hparams.hparams_pb(values, trial_id=self._run_name))
-        self._events.summary(_layout())
 
     def _hparams(self) -> Record:
         """The same keys and types in every run, or TensorBoard hides rows and columns."""
@@ -91,7 +114,7 @@ class TensorBoardReport(Observer):
             "devices": f"{ran['replicas']} x {ran['device_type']}",
             "batch_size": ran["batch_size"],
             "optimizer": type(run.optimizer).__name__,
-            "learning_rate": float(f"{float(getattr(run.optimizer, 'learning_rate', 0.0)):.6g}"),
+            "learning_rate": float(f"{self._first_rate:.6g}"),
         }
 
     def after_block(self, block: Block) -> None:

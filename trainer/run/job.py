@@ -1,18 +1,19 @@
 """What to train, as the command line and `trainer.fit` both describe it, and making that ready to run."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import keras
 
 from trainer.aliases import Record
 from trainer.config.schema import Config
-from trainer.data.batches import Batches
+from trainer.data.batches import Batches, Stream
 from trainer.devices import Devices
 from trainer.engine import identity
+from trainer.engine.evaluation import Score, Validation
 from trainer.engine.prepared import Prepared
-from trainer.engine.progress import RunLength
-from trainer.engine.session import Session
+from trainer.engine.progress import Logs, RunLength
 from trainer.engine.variables import optimizers_of
 from trainer.errors import BadInput
 from trainer.feeds import Feed, Position, feed_for
@@ -25,11 +26,13 @@ class Job:
 
     model: keras.Model
     train: Batches
-    validation: Batches | None
+    validation: Batches | None  # None also if it cannot be looked at without reading from it
     length: RunLength
     callbacks: list[keras.callbacks.Callback] = field(default_factory=list)
     initial_epoch: int = 0
     data_record: Record | None = None  # how raw files became inputs, to be saved with the model
+    reread_validation: Callable[[], Batches] | None = None  # where hooks may change it before it is first used
+    evaluate: Callable[[Validation, Score], Logs] | None = None  # validates through the model's own `evaluate`
 
 
 def prepare(config: Config, job: Job, devices: Devices, seed: int | None = None) -> Prepared:
@@ -37,11 +40,20 @@ def prepare(config: Config, job: Job, devices: Devices, seed: int | None = None)
     seed = devices.from_chief(_seed_from_keras(job.model) if seed is None else seed)
     feed = feed_for(job.train, devices, seed)
     feed.position = Position(passes=job.initial_epoch)
-    validation = feed_for(job.validation, devices) if job.validation else None
-    length = lengths.fitted(job.length, feed.endless, bool(validation and validation.endless))
-    for one in filter(None, (feed, validation)) if devices.workers > 1 else ():
-        _check_workers_read_alike(one, devices)
-    return Prepared(Session.of(job.model, devices, feed, config), feed, validation, length, seed, job.initial_epoch)
+    length = lengths.fitted(job.length, feed.endless)
+
+    def validation_feed(batches: Batches) -> Feed:
+        found = feed_for(batches, devices)
+        lengths.check_validation_ends(length, found.endless)
+        if devices.workers > 1:
+            check_workers_read_alike(found)
+        return found
+
+    validation, early = None, job.validation
+    if batches := job.reread_validation or ((lambda: early) if early else None):
+        lengths.check_validation_ends(length, isinstance(early, Stream) and early.endless)
+        validation = Validation(batches, validation_feed, length.validation_steps, early, job.evaluate)
+    return Prepared(config, job.model, feed, validation, length, seed, job.initial_epoch)
 
 
 def _seed_from_keras(model: keras.Model) -> int:
@@ -52,11 +64,11 @@ def _seed_from_keras(model: keras.Model) -> int:
     return twin.randrange(2**31) + sum(int(optimizer.iterations.numpy()) for optimizer in optimizers_of(model))
 
 
-def _check_workers_read_alike(feed: Feed, devices: Devices) -> None:
+def check_workers_read_alike(feed: Feed) -> None:
     """Each takes its own rows of the same batches, unless the user's function has shared the data out."""
     # Counting a batch's rows may be a collective, and later only the chief might ask.
-    rows = feed.batch_rows
-    if feed.user_sharded:
+    devices, rows = feed.devices, feed.batch_rows
+    if devices.workers == 1 or feed.user_sharded:
         return
     if not devices.agree([rows, identity.of_data(feed), feed.sharded or identity.of_tensors(feed.sample)]):
         raise BadInput(

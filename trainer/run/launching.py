@@ -39,14 +39,15 @@ def train_configured(config: Config, resuming: bool, start: Callable[[Config], "
 
 def train_called(config: Config, model: "keras.Model", call: dict[str, UserData]) -> "keras.callbacks.History":
     """The user's model, with the arguments of `Model.fit` in `call`."""
+    from trainer.run import arguments
     from trainer.run.called import job_of, pin_as_compiled
     from trainer.run.run import Run
 
     if not getattr(model, "compiled", False):
         raise BadInput("The model is not compiled. Call model.compile(optimizer, loss) first.")
+    call = arguments.settled(call)
     pin_as_compiled(config.compile, model)
     devices = start_tensorflow(config, model)
     # A script has no `resume` command, so it may change what that command may.
     with folders.claimed(config.run_dir, config, resuming=True, is_chief=devices.is_chief) as folder:
-        verbose = 1 if call["verbose"] == "auto" else int(call["verbose"])
-        return Run(config, devices, folder, verbose).train(lambda: job_of(config, model, call))
+        return Run(config, devices, folder, call["verbose"]).train(lambda: job_of(config, model, call))

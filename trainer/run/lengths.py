@@ -25,11 +25,14 @@ def amended(train: Train, overrides: Sequence[str]) -> Train:
     return replace(train, epochs=None) if given == {"train.steps"} else train
 
 
-def fitted(length: RunLength, endless: bool, endless_validation: bool) -> RunLength:
+def fitted(length: RunLength, endless: bool) -> RunLength:
     if endless and length.steps_per_epoch is None:
         if length.steps is None:
             raise BadInput("The data never ends, so an epoch has no length. Set steps_per_epoch or train.steps.")
         length = replace(length, steps_per_epoch=length.steps)
-    if endless_validation and length.validation_steps is None:
-        raise BadInput("The validation data never ends. Set validation_steps.")
     return length
+
+
+def check_validation_ends(length: RunLength, endless: bool) -> None:
+    if endless and length.validation_steps is None:
+        raise BadInput("The validation data never ends. Set validation_steps.")

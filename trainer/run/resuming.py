@@ -2,24 +2,25 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 
 import keras
 import numpy as np
 
-from trainer.aliases import Json, Record
-from trainer.config import schema
-from trainer.devices import Devices
+from trainer.aliases import Record
+from trainer.config.schema import Config
 from trainer.engine import identity
 from trainer.engine.callbacks import Callbacks
 from trainer.engine.loop import Loop
 from trainer.engine.observers import Observer
 from trainer.engine.progress import Progress
-from trainer.engine.session import Session
 from trainer.engine.state import State
 from trainer.engine.timing import Timing
 from trainer.errors import BadInput
-from trainer.feeds import Feed, Position
+from trainer.feeds import Position
+from trainer.run import calls, description, memories
+from trainer.run.job import Job
 from trainer.storage import checkpoints
 from trainer.storage.checkpoints import Checkpoint
 from trainer.storage.run_folder import RunFolder
@@ -31,65 +32,107 @@ def _named(state: State) -> dict[str, keras.Variable]:
     return {f"{group}/{index}": one for group, members in state.groups().items() for index, one in enumerate(members)}
 
 
-def _learning_rates(state: State) -> list[Json]:
-    rates = [optimizer.get_config().get("learning_rate") for optimizer in state.optimizers]
-    return [rate["class_name"] if isinstance(rate, dict) else rate for rate in rates]
+class Keeper:
+    """Puts a run into a checkpoint, and takes it out again. It is made before any hook has run."""
 
+    def __init__(
+        self, config: Config, job: Job, folder: RunFolder, place: calls.Place, loop: Loop, callbacks: Callbacks
+    ) -> None:
+        self._config, self._folder, self.place, self._loop, self._callbacks = config, folder, place, loop, callbacks
+        self._of_callbacks = memories.CallbackMemory(callbacks.list.callbacks)
+        self._of_data, self._hooked = memories.watch_data(job), memories.HookedSettings(job.model)
+        self._hooked_changes: list = []
+        self.described: Record = {}
 
-def newest_checkpoint(folder: RunFolder | None, devices: Devices) -> Checkpoint | None:
-    checkpoint = checkpoints.load_newest(folder.checkpoints) if folder else None
-    if not devices.agree(checkpoint and checkpoint.record["progress"]["step"]):
-        raise BadInput("The workers see different checkpoints. Put run_dir on a file system that they share.")
-    return checkpoint
+    def trace(self) -> None:
+        """Builds the session, and notes what it was built from."""
+        ready, call = self._loop.ready, self.place.call
+        self._hooked_changes = self._hooked.changes()
+        _ = ready.session
+        self.described = ready.feed.devices.from_chief(description.of_session(self._config, ready))
+        if not (self.place.checkpoint or self._config.model):
+            start = self._start()
+            call.weights, call.first_batch = call.weights or start.weights, call.first_batch or start.first_batch
 
+    def _start(self, call: calls.Call | None = None) -> calls.Call:
+        ready = self._loop.ready
+        weights = (call or self.place.call).weights or description.of_weights(ready.model)
+        first_batch = identity.of_tensors(ready.feed.sample) if ready.feed.arrays is None else None
+        return calls.Call({}, *ready.feed.devices.from_chief([weights, first_batch]))
 
-def describe(session: Session, feed: Feed) -> Record:
-    """What must stay the same for a checkpoint to mean anything."""
-    return {
-        "model": identity.of_model(session.model),
-        "optimizer": identity.of_optimizers(session.state.optimizers),
-        "learning rate": _learning_rates(session.state),
-        "data or batch size": identity.of_data(feed),
-    }
+    def begin(self) -> None:
+        """After `on_train_begin`. Raises, with nothing changed, if the checkpoint is another run's."""
+        self._of_callbacks.watch()
+        loop, checkpoint = self._loop, self.place.checkpoint
+        loop.progress.step = loop.progress.first_step = self.place.first_step
+        if checkpoint is None:
+            return
+        record = checkpoint.record
+        self._hooked.apply(record.get("hooked", []))
+        self.trace()
+        self._check_fits(checkpoint)
+        for name, variable in _named(loop.ready.session.state).items():
+            if name in checkpoint.tensors:
+                variable.assign(checkpoint.tensors.pop(name))
+        loop.ready.session.state.settle()
+        loop.ready.session.replicas.push()
+        loop.progress, loop.timing = Progress(**record["progress"]), Timing(**record["timing"])
+        # A run that stopped early stays stopped, unless it is given a new length.
+        loop.progress.stopped_early &= record["length"] == [loop.length.epochs, loop.length.steps]
+        self._seek(record)
+        goes_on = not calls.has_ended(record, loop.length)
+        self._callbacks.not_begun = self._of_callbacks.recall(
+            record["callbacks"], goes_on and loop.feed.devices.is_chief
+        )
+        loop.resume()
 
+    def _seek(self, record: Record) -> None:
+        def recall_data() -> None:
+            self._of_data.recall(record.get("data", {"attributes": {}}))
 
-def check_fits(checkpoint: Checkpoint, described: Record, session: Session, folder: RunFolder) -> None:
-    record = checkpoint.record
-    for part, value in described.items():
-        # A model that is still in memory has the rate that its callbacks left it.
-        if value != record["identity"][part] and not (part == "learning rate" and value == record["learning_rates"]):
-            raise BadInput(f"{folder.path} holds a run with another {part}. Choose another run_dir.")
-    expected = {name: tuple(variable.shape) for name, variable in _named(session.state).items()}
-    stored = {name: np.shape(value) for name, value in checkpoint.tensors.items()}
-    if odd := sorted({name for name, _ in expected.items() ^ stored.items()}):
-        raise BadInput(f"The checkpoint in {folder.path} does not fit this run at {odd[0]}. Choose another run_dir.")
+        self._loop.feed.seek(Position(**record["position"]), before_reading=recall_data)
+        if not self._loop.progress.epoch_has_steps or self._loop.progress.epoch_is_trained:
+            self._loop.feed.end_epoch(complete=False)
 
+    def _check_fits(self, checkpoint: Checkpoint) -> None:
+        folder, place = self._folder, self.place
+        if part := description.difference(checkpoint.record["identity"], self.described):
+            raise calls.another(part, folder)
+        if place.must_start_as:
+            calls.check_start(place, self._start(place.must_start_as), folder)
+        expected = {name: tuple(variable.shape) for name, variable in _named(self._loop.ready.session.state).items()}
+        if "calls" not in checkpoint.record:  # the first release stored only what Keras tracks
+            expected = {name: shape for name, shape in expected.items() if not name.startswith("other/")}
+        stored = {name: np.shape(value) for name, value in checkpoint.tensors.items()}
+        if odd := sorted({name for name, _ in expected.items() ^ stored.items()}):
+            raise BadInput(
+                f"The checkpoint in {folder.path} does not fit this run at {odd[0]}. Choose another run_dir."
+            )
 
-def restore(checkpoint: Checkpoint, loop: Loop, callbacks: Callbacks) -> None:
-    record = checkpoint.record
-    for name, variable in _named(loop.session.state).items():
-        variable.assign(checkpoint.tensors.pop(name))
-    loop.replicas.push()
-    loop.progress = Progress(**record["progress"])
-    # A run that stopped early stays stopped, unless it is given a new length.
-    loop.progress.stopped_early &= record["length"] == [loop.length.epochs, loop.length.steps]
-    loop.timing = Timing(**record["timing"])
-    loop.feed.seek(Position(**record["position"]))
-    callbacks.recall(record["callbacks"])
+    def checkpoint(self, choice: Record) -> Checkpoint:
+        loop = self._loop
+        record = self.place.record() | {
+            "identity": self.described,
+            "hooked": self._hooked_changes,
+            "seed": loop.ready.seed,
+            "choice": choice | {"trials": []},
+            "progress": asdict(loop.progress),
+            "length": [loop.length.epochs, loop.length.steps],
+            "position": asdict(loop.feed.position),
+            "timing": asdict(loop.timing.thinned(TIMING_SAMPLES)),
+            "callbacks": self._of_callbacks.memory(),
+            "data": self._of_data.memory(),
+        }
+        return Checkpoint(_named(loop.session.state), record)
 
 
 class Checkpointer(Observer):
     """Runs on every worker, since they save together. Only the chief has a folder to write to."""
 
     def __init__(
-        self,
-        config: schema.Checkpoint,
-        loop: Loop,
-        folder: RunFolder | None,
-        callbacks: Callbacks,
-        constants: Record,
+        self, config: Config, loop: Loop, folder: RunFolder | None, checkpoint: Callable[[], Checkpoint]
     ) -> None:
-        self._config, self._folder, self._callbacks, self._constants = config, folder, callbacks, constants
+        self._config, self._folder, self._checkpoint = config.checkpoint, folder, checkpoint
         self._loop, self.seconds = loop, 0.0
 
     def on_begin(self) -> None:
@@ -107,20 +150,11 @@ class Checkpointer(Observer):
             self.save()
 
     def save(self) -> None:
-        loop, state, start = self._loop, self._loop.session.state, time.monotonic()
-        loop.replicas.pull()
+        loop, start = self._loop, time.monotonic()
+        loop.pull()
         # A model's own train step makes its updates unguarded, and any update can overflow.
-        loop.diverged |= not state.is_finite()
+        loop.diverged |= not loop.session.state.is_finite()
         if self._folder and not loop.diverged:
-            record = self._constants | {
-                "progress": asdict(loop.progress),
-                "length": [loop.length.epochs, loop.length.steps],
-                "position": asdict(loop.feed.position),
-                "timing": asdict(loop.timing.thinned(TIMING_SAMPLES)),
-                "learning_rates": _learning_rates(state),
-                "callbacks": self._callbacks.memory(),
-            }
-            checkpoint = Checkpoint(_named(state), record)
-            checkpoints.save(self._folder.checkpoints, loop.progress.step, checkpoint, self._config.keep)
+            checkpoints.save(self._folder.checkpoints, loop.progress.step, self._checkpoint(), self._config.keep)
         self._saved_step, self._saved_at = loop.progress.step, time.monotonic()
         self.seconds += self._saved_at - start

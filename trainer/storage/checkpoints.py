@@ -14,6 +14,7 @@ from trainer.errors import BadInput
 from trainer.storage import files
 
 TENSORS, RECORD, DRAFT = "tensors", "record.json", ".draft"
+EARLIER_CALLS_BYTES = 2**30
 
 
 @dataclass
@@ -22,6 +23,7 @@ class Checkpoint:
 
     tensors: dict[str, tf.Tensor]
     record: Record
+    path: Path | None = None
     damaged: list[Path] = field(default_factory=list)  # newer ones that could not be read
 
 
@@ -64,12 +66,31 @@ def load_newest(folder: Path) -> Checkpoint | None:
     damaged: list[Path] = []
     for path in reversed(listed(folder)):
         try:
-            return Checkpoint(*_read(path), damaged)
+            return Checkpoint(*_read(path), path, damaged)
         except (OSError, ValueError, LookupError, TypeError, RuntimeError, tf.errors.OpError):
             damaged.append(path)
     if damaged:
         raise BadInput(f"Every checkpoint in {folder} is damaged. Restore one from a copy, or start a new run.")
     return None
+
+
+def of_call(folder: Path, index: int) -> Path:
+    """Where the last checkpoint of an earlier call of `fit` is kept."""
+    return folder / f"call-{index:06d}"
+
+
+def keep_for_call(folder: Path, index: int, checkpoint: Path, keep: int) -> None:
+    """The newest `keep` calls stay, and earlier ones while all together are small."""
+    draft, kept = folder / DRAFT, of_call(folder, index)
+    shutil.rmtree(draft, ignore_errors=True)
+    shutil.copytree(checkpoint, draft / checkpoint.name)
+    for path in draft.rglob("*"):
+        files.sync(path)
+    shutil.rmtree(kept, ignore_errors=True)
+    draft.rename(kept)
+    size = sum(path.stat().st_size for path in kept.rglob("*"))
+    for old in sorted(folder.glob("call-*"))[: -max(keep, EARLIER_CALLS_BYTES // size)]:
+        shutil.rmtree(old.rename(draft))
 
 
 def set_aside(damaged: list[Path]) -> None:

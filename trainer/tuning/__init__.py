@@ -1,1 +1,1 @@
-"""Choosing a plan by measuring, and explaining one."""
+"""Choosing a plan by measuring, and checking that it gives the same answer."""

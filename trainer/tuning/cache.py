@@ -1,24 +1,38 @@
-"""Plans that were chosen before, a small file each."""
+"""What earlier runs found out about a model's plans, a small file each."""
 
 import json
 import math
 import os
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import keras
 import platformdirs
 import tensorflow as tf
 
-from trainer.aliases import Json, Record
+from trainer.aliases import Record
 from trainer.config.schema import Config
 from trainer.devices import hardware
 from trainer.engine import identity
 from trainer.engine.prepared import Prepared
 from trainer.storage import files
 
-REVISION = 3  # raise it when the plans to try or the rewrites change
+REVISION = 4  # raise it when the plans to try or the rewrites change
+
+
+@dataclass
+class Remembered:
+    """Plans are stored as `Plan.measured` gives them."""
+
+    leader: Record
+    pays_after: float  # steps, by which the leader has made up for its compiling
+    beaten: list[Record] = field(default_factory=list)
+    stopped_after: float = math.inf  # steps, if the last run ended before its planned length
+    fingerprint: str | None = None
+
+    def pays(self, planned_steps: int) -> bool:
+        return min(planned_steps, self.stopped_after) >= self.pays_after
 
 
 def key(config: Config, ready: Prepared) -> str:
@@ -32,8 +46,6 @@ def key(config: Config, ready: Prepared) -> str:
             [devices.labels, hardware.describe(devices.kind), hardware.cpu_features(), os.environ.get("XLA_FLAGS")],
             [REVISION, tf.__version__, keras.__version__],
             asdict(config.compile) | {"cache_dir": None},
-            # A much longer run can afford a longer search, and a slower compiler.
-            round(math.log(max(ready.situation.steps, 1), 4)),
         ]
     )
 
@@ -43,16 +55,28 @@ def _file(config: Config, name: str) -> Path:
     return Path(folder).expanduser() / f"{name}.json"
 
 
-def read(config: Config, name: str) -> Json:
-    """Whatever the file holds; the caller takes it only if it is a plan that it would try itself."""
+def _fingerprint(ready: Prepared) -> str | None:
+    """The model's code may have changed where its structure has not."""
+    return ready.session.probe.fingerprint if ready.situation.steady_shapes else None
+
+
+def read(config: Config, name: str, ready: Prepared) -> Remembered | None:
+    """The caller takes a plan from it only if it is one that it would try itself."""
     try:
-        return json.loads(_file(config, name).read_text())
+        text = _file(config, name).read_text()
     except (OSError, ValueError):
+        text = ""
+    try:
+        found = Remembered(**json.loads(ready.session.devices.from_chief(text)))
+        found.pays_after, found.beaten = float(found.pays_after), list(found.beaten)
+        found.stopped_after = math.inf if found.stopped_after is None else float(found.stopped_after)
+    except (ValueError, TypeError):
         return None
+    return found if found.fingerprint == ready.session.devices.from_chief(_fingerprint(ready)) else None
 
 
-def write(config: Config, name: str, choices: Record) -> None:
+def write(config: Config, name: str, ready: Prepared, remembered: Remembered) -> None:
     # A cache that cannot be written costs time only.
     with suppress(OSError):
         _file(config, name).parent.mkdir(parents=True, exist_ok=True)
-        files.write_json(_file(config, name), choices)
+        files.write_json(_file(config, name), asdict(remembered) | {"fingerprint": _fingerprint(ready)})

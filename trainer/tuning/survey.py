@@ -5,24 +5,24 @@ from trainer.compilation.space import PlanSpace
 from trainer.config.schema import Compile
 from trainer.devices import hardware
 from trainer.engine.prepared import Prepared
-from trainer.tuning.race import ROUNDS, Race, Trial, Verdict
+from trainer.tuning.race import Race
+from trainer.tuning.trials import ROUNDS, Trial, Verdict
 
 PROCESS_MARGIN = 0.1  # processes cannot take turns, so noise weighs more
 
 
 def race_all(config: Compile, ready: Prepared) -> tuple[list[Trial], Trial]:
     """The trials, the plain graph first, and the winner among those that the config allows."""
-    space, race = ready.plans(config), Race(ready, stopped=lambda: False)
+    space, race = ready.plans(config), Race(ready)
     first_round = space.first_round()
-    with race.leaving_no_trace():
-        _enter(race, space, sorted(space.every(), key=lambda plan: (plan != space.base, plan not in first_round)))
-        _enter(race, space, space.variations(race.leader().plan))
-        eligible = list(race.trials.values())
-        if config.precision is None:
-            _enter(race, space, space.in_lower_precisions(race.leader().plan))
-        race.rounds()
-        for trial in race.running:
-            race.check(trial)
+    _enter(race, space, sorted(space.every(), key=lambda plan: (plan != space.base, plan not in first_round)))
+    _enter(race, space, space.variations(race.leader().plan))
+    eligible = list(race.trials.values())
+    if config.precision is None:
+        _enter(race, space, space.in_lower_precisions(race.leader().plan))
+    race.rounds()
+    for trial in race.running:
+        race.check(trial)
     winner = race.winner_among([trial for trial in eligible if trial in race.running])
     for trial in race.running:
         if trial not in eligible:
@@ -40,12 +40,11 @@ def _enter(race: Race, space: PlanSpace, plans: list[Plan]) -> None:
 
 
 def time_alone(ready: Prepared, plan: Plan) -> Trial:
-    race = Race(ready, stopped=lambda: False)
-    with race.leaving_no_trace():
-        trial = race.enter(plan)
-        if race.running:
-            race.rounds(3 * ROUNDS)
-            race.check(trial)
+    race = Race(ready)
+    trial = race.enter(plan)
+    if race.running:
+        race.rounds(3 * ROUNDS)
+        race.check(trial)
     return trial
 
 

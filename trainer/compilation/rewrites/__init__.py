@@ -1,6 +1,6 @@
 """Faster, mathematically equal forms of Keras's layers. docs/compiling.md lists them."""
 
-from collections import defaultdict
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from trainer.internals import keras_private
 from trainer.internals.patching import patched
 
 ALL = tuple(module.REWRITE for module in (batch_norm, layer_norm, dense, attention, recurrent, pooling, dropout))
-Replaced = defaultdict[str, set[str]]  # for each rewrite, the layers in which it really took the original's place
+Key = tuple[str, int, Target]  # of a rewrite in one layer, in one form
 
 
 @dataclass(frozen=True)
@@ -50,31 +50,44 @@ def fitting(model: keras.Model, target: Target) -> tuple[str, ...]:
     return tuple(dict.fromkeys(match.rewrite.name for match in survey(model, target) if not match.declined))
 
 
-@contextmanager
-def applied(
-    model: keras.Model, names: tuple[str, ...], target: Target, exact: Iterable[keras.Layer], replaced: Replaced
-) -> Iterator[None]:
+@dataclass(frozen=True)
+class Substitute:
+    """A rewrite as it stands in for one layer's method."""
+
+    rewrite: Rewrite
+    layer: keras.Layer
+    target: Target
+    original: Callable
+
+    @property
+    def key(self) -> Key:
+        return (self.rewrite.name, id(self.layer), self.target)
+
+    def __call__(self, *arguments: object, **named: object) -> object:
+        return self.rewrite.replacement(self.layer, self.target, self.original, *arguments, **named)
+
+
+def substitutes(
+    model: keras.Model, names: tuple[str, ...], target: Target, exact: Iterable[keras.Layer]
+) -> list[Substitute]:
     """The `exact` layers keep float32 products."""
-    kept = set(map(id, exact))
+    kept, in_float32 = set(map(id, exact)), replace(target, bfloat16_products=False)
+    matches = [one for one in survey(model, target) if one.rewrite.name in names and not one.declined] if names else []
+    return [
+        Substitute(
+            match.rewrite,
+            match.layer,
+            in_float32 if id(match.layer) in kept else target,
+            getattr(match.layer, match.rewrite.method),
+        )
+        for match in matches
+    ]
+
+
+@contextmanager
+def applied(chosen: Iterable[Substitute], run: Callable[..., object]) -> Iterator[None]:
+    """Each layer's method becomes `run(its substitute, ...)`."""
     with ExitStack() as stack:
-        for match in survey(model, target) if names else ():
-            rewrite, layer = match.rewrite, match.layer
-            if rewrite.name in names and not match.declined:
-                layers_target = replace(target, bfloat16_products=False) if id(layer) in kept else target
-                stack.enter_context(
-                    patched(layer, **{rewrite.method: _method(rewrite, layer, layers_target, replaced)})
-                )
+        for one in chosen:
+            stack.enter_context(patched(one.layer, **{one.rewrite.method: functools.partial(run, one)}))
         yield
-
-
-def _method(rewrite: Rewrite, layer: keras.Layer, target: Target, replaced: Replaced) -> Callable:
-    original = getattr(layer, rewrite.method)
-
-    def method(*arguments: object, **named: object) -> object:
-        result = rewrite.replacement(layer, target, original, *arguments, **named)
-        if result is NotImplemented:
-            return original(*arguments, **named)
-        replaced[rewrite.name].add(layer.name)
-        return result
-
-    return method

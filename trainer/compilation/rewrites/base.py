@@ -22,6 +22,7 @@ class Target:
     in_xla: bool = False  # the whole model is being compiled by XLA
     regions: bool = False  # it is not, but parts of it may be
     bfloat16_products: bool = False
+    float32_draws: bool = False  # the plan lowers a float32 model, whose random draws must stay what they were
 
     @property
     def in_cpu_xla(self) -> bool:
@@ -49,6 +50,8 @@ class Rewrite:
     # implement, it returns `NotImplemented`, and the original runs.
     replacement: Callable[..., Any]
     method: str = "call"
+    # For one that looks at the ops before its layer: makes such ops on top of a plain input, so that it can be checked.
+    upstream: Callable[[tf.Tensor], tf.Tensor] | None = None
 
 
 def is_plain(layer: keras.Layer) -> bool:

@@ -56,4 +56,8 @@ def call(layer: keras.Layer, _: Target, original: Callable, inputs: tf.Tensor) -
     return _as_if_activated(original(_straight_through(product, tf.stop_gradient(inputs))), bias)
 
 
-REWRITE = Rewrite("pool_first", KINDS, declines, call)
+def _bias_and_relu(x: tf.Tensor) -> tf.Tensor:
+    return tf.nn.relu(x + tf.reduce_mean(x, list(range(x.shape.rank - 1))) * -0.5)
+
+
+REWRITE = Rewrite("pool_first", KINDS, declines, call, upstream=_bias_and_relu)
