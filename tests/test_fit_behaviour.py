@@ -237,6 +237,10 @@ def test_compile_flags_pin_choices_and_overrides_win():
     assert summary("a")["effective"]["steps_per_execution"] == 4
 
 
+def test_no_overrides_are_the_config_that_hydra_would_compose():
+    assert trainer.api._config([]) == trainer.api._config(["compile=auto"])
+
+
 def test_it_works_inside_another_hydra_application():
     import hydra
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 # The model and the call's arguments settle these.
 NOT_FOR_FIT = ("model", "data", "optimizer", "schedule", "loss", "metrics")
+ONLY_THEIR_KEY = ("compile", "distribute", "train.", "checkpoint.", "profile.", "run_dir=", "seed=", "deterministic=")
 
 Function = TypeVar("Function", bound=Callable)
 
@@ -85,12 +86,18 @@ def enabled(overrides: Sequence[str] = ()) -> Iterator[None]:
 
 
 def _config(overrides: Sequence[str]) -> "Config":
-    from trainer.config.loading import compose
-    from trainer.config.schema import Config
+    from trainer.config.schema import Compile, Config
 
     if isinstance(overrides, str):
         raise BadInput(f'overrides must be a list, such as ["{overrides}"].')
-    config, default = compose(overrides, "fit"), compose([], "fit")
+    if not overrides:
+        # What conf/fit.yaml comes to, without the third of a second that Hydra takes to say so.
+        return Config(compile=Compile(measure=True))
+    from trainer.config.loading import compose
+
+    config = compose(overrides, "fit")
+    touches_others = any(not override.startswith(ONLY_THEIR_KEY) for override in overrides)
+    default = compose([], "fit") if touches_others else config
     for key in NOT_FOR_FIT:
         if getattr(config, key) != getattr(default, key):
             raise BadInput(

@@ -36,11 +36,12 @@ def timed(name: str, contender: str, stops: list[int], overrides: list[str]) -> 
 
     arguments = {"batch_size": workload.batch_size, "epochs": PLANNED_EPOCHS, "verbose": 0, "callbacks": [Stop()]}
     with tempfile.TemporaryDirectory() as cache:
+        os.environ["XDG_CACHE_HOME"] = cache
         began = time.perf_counter()
         if contender == "fit":
             model.fit(*data, **arguments)
         else:
-            trainer.fit(model, *data, **arguments, overrides=[f"compile.cache_dir={cache}", *overrides])
+            trainer.fit(model, *data, **arguments, overrides=overrides)
         ending = time.perf_counter() - began - ends[-1]
     epochs = [later - earlier for earlier, later in zip([0, *ends], ends, strict=False)]
     found = {

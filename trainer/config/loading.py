@@ -20,6 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 from trainer.aliases import Record
 from trainer.config.checks import check
 from trainer.config.environment import as_literal
+from trainer.config.names import slug
 from trainer.config.schema import Config, flatten
 from trainer.errors import BadInput, suggest
 from trainer.internals import hydra_private
@@ -29,11 +30,6 @@ _PACKAGE = Path(__file__).parent.parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 EXPERIMENT_REMEDY = "Write +experiment=NAME, and start that file with the line: # @package _global_"
 _UNIQUE = secrets.token_hex(2)
-
-
-def slug(text: str) -> str:
-    """Text as part of a folder's name."""
-    return re.sub(r"[^\w.=,-]+", "_", str(text)).strip("_.")[:120]
 
 
 def register() -> None:

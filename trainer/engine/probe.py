@@ -1,7 +1,8 @@
 """One trace of the model as it is written, which builds it, runs nothing, and shows what its step does."""
 
 import functools
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
 import keras
@@ -14,7 +15,7 @@ from trainer.compilation.legality import Hazards
 from trainer.compilation.operations import walk
 from trainer.compilation.plan import Plan
 from trainer.data.batches import map_present
-from trainer.engine import fingerprint, flops, slices
+from trainer.engine import fingerprint, flops
 from trainer.engine.returned import flattened
 from trainer.engine.variables import (
     held_variables,
@@ -109,13 +110,16 @@ def build(model: keras.Model, sample: Batch, eager: bool, needs_variables: bool)
 
 
 def _step(model: keras.Model, training: bool, batch: Batch) -> tuple[dict[str, Nest], Nest]:
-    """What the model's methods return besides its metrics, and the loss."""
+    """What the model's methods return besides its metrics, and the loss or the gradients."""
     method = "train_step" if training else "test_step"
     if has_own(model, method):
         strategy = model.distribute_strategy
-        with slices.summed_by(optimizers_of(model) + inner_optimizers(model)):
+        gradients: list[tf.Tensor] = []
+        every = optimizers_of(model) + inner_optimizers(model)
+        # Keras's own optimizers hold no surprises, and are half the work of a trace.
+        with _only_building([one for one in every if not is_users(one)], gradients):
             logs = strategy.experimental_local_results(strategy.run(getattr(model, method), args=(batch,)))[0]
-        return flattened(logs or {}), None
+        return flattened(logs or {}), [one for one in gradients if one.graph is tf.compat.v1.get_default_graph()]
     x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
     y_pred = keras_private.call_model(model, x, training)
     loss = keras_private.compute_loss(model, x, y, y_pred, weights, training)
@@ -128,7 +132,6 @@ def _step(model: keras.Model, training: bool, batch: Batch) -> tuple[dict[str, N
 
 
 def _users_part_of_the_update(model: keras.Model) -> None:
-    """Keras's own optimizers hold no surprises, and are half the work of a trace."""
     with tf.init_scope():
         _build_optimizer(model)
     weights, optimizers = model.trainable_weights, optimizers_of(model)
@@ -136,11 +139,16 @@ def _users_part_of_the_update(model: keras.Model) -> None:
         gradients = [tf.zeros(weight.shape, weight.dtype) for weight in weights]
         optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
         optimizer.apply_gradients(zip(gradients, weights, strict=True))
-        return
+    else:
+        _users_functions(optimizers, weights)
+
+
+def _users_functions(optimizers: list[keras.Optimizer], weights: Sequence[keras.Variable]) -> None:
+    """The schedules and constraints that an update calls."""
     for optimizer in optimizers:
         getattr(optimizer, "learning_rate", None)
     for weight in weights:
-        if weight.constraint is not None:
+        if getattr(weight, "constraint", None) is not None:
             weight.constraint(weight)
 
 
@@ -168,8 +176,7 @@ def _build_for_eager_steps(model: keras.Model, sample: Batch) -> Probe:
                 keras_private.call_model(model, keras.utils.unpack_x_y_sample_weight(sample)[0], training=False)
             held += model.non_trainable_variables
         stack.enter_context(preserved(held))
-        for optimizer in optimizers_of(model) + inner_optimizers(model):
-            stack.enter_context(patched(optimizer, apply=functools.partial(_only_build, optimizer)))
+        stack.enter_context(_only_building(optimizers_of(model) + inner_optimizers(model), []))
         returned, _ = Compiler(model, Plan(run_eagerly=True)).entry(functools.partial(_step, model, True))(sample)
     for layer in unbuilt:
         if getattr(layer, "stateful", False):
@@ -178,6 +185,19 @@ def _build_for_eager_steps(model: keras.Model, sample: Batch) -> Probe:
     return Probe(model, None, list(returned))
 
 
-def _only_build(optimizer: keras.Optimizer, gradients: Nest, trainable_variables: Nest = None) -> None:
-    if not optimizer.built:
-        optimizer.build(list(trainable_variables))
+@contextmanager
+def _only_building(optimizers: list[keras.Optimizer], gradients: list[tf.Tensor]) -> Iterator[None]:
+    """They make no update. The symbolic gradients that they are given are added to the list."""
+
+    def apply(optimizer: keras.Optimizer, grads: Nest, trainable_variables: Nest = None) -> None:
+        gradients.extend(one for one in (getattr(grad, "values", grad) for grad in grads) if tf.is_symbolic_tensor(one))
+        if not optimizer.built:
+            with tf.init_scope(), keras.name_scope(optimizer.name):
+                optimizer.build(list(trainable_variables))
+        with tf.compat.v1.name_scope(f"{hazards.UPDATE_SCOPE}/"):  # at the top, wherever it is called from
+            _users_functions([optimizer], trainable_variables or [])
+
+    with ExitStack() as stack:
+        for optimizer in optimizers:
+            stack.enter_context(patched(optimizer, apply=functools.partial(apply, optimizer)))
+        yield

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trainer.compilation.plan import compile_group
 from trainer.config import targets
-from trainer.config.loading import slug
+from trainer.config.names import slug
 from trainer.config.schema import Config
 from trainer.storage.run_folder import RunFolder
 
