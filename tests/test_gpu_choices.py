@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 from standin_cudnn import Cudnn
 from support import *
-from test_tuning import LONG, chosen, times  # noqa: F401
+from test_tuning import stop_after
 
 pytestmark = pytest.mark.gpus(1)
 TOKENS = np.array([[1, 2, 3, 0], [3, 1, 0, 0], [2, 2, 1, 3], [1, 0, 0, 0]] * 8)
@@ -37,12 +37,12 @@ def test_xla_keeps_cudnn_outside_and_gives_the_generic_loop_s_weights(cudnn):
         assert_same_weights(model, expected)
 
 
-def test_the_generic_loop_wins_only_if_it_measures_faster(cudnn, times):  # noqa: F811
+def test_the_generic_loop_wins_only_if_it_measures_faster(cudnn, clock):
     data = (TOKENS, np.arange(32.0))
-    assert chosen(reader(), XLA, data=data).plan.xla_reach == "step"
-    times["update"] = 1.0
-    assert chosen(reader(), [*XLA, "compile.cache_dir=other"], data=data).plan.xla_reach == "update"
-    assert chosen(reader(activation="relu"), XLA, data=data).how == "pinned"
+    assert tuned(reader(), XLA, data, 9).leader.plan.xla_reach == "step"
+    clock.ms["update"] = 30.0
+    assert tuned(reader(), [*XLA, "compile.cache_dir=other"], data, 9).leader.plan.xla_reach == "update"
+    assert tuned(reader(activation="relu"), XLA, data, 1).how == "pinned"
 
 
 def test_a_gpu_without_cudnn_says_so(capsys):
@@ -68,23 +68,22 @@ def test_masks_that_cudnn_cannot_take_are_refused_before_training(cudnn, cli):
     assert "an empty sequence" in cli(*command, status=2).err
 
 
-def test_a_guess_has_no_rewrites_and_a_measured_one_is_checked(times):  # noqa: F811
+def test_a_guess_has_no_rewrites_and_a_measured_one_is_checked(clock):
     def make():
         return classifier(layers.LayerNormalization())
 
-    for overrides, epochs in (([], 2), (["deterministic=true"], LONG)):
-        choice = chosen(make(), overrides, epochs)
-        assert (choice.how, choice.plan.rewrites) == ("guessed", ())
-    times["by_plan"] = lambda plan: 0.5 if plan.rewrites else 1
-    choice = chosen(make())
-    assert choice.plan.rewrites == ("fused_layer_norm",)
-    assert [trial.deviation for trial in choice.trials if trial.verdict == "chosen"] == [pytest.approx(0, abs=1e-4)]
+    found = tuned(make(), ["deterministic=true"], **stop_after(1))
+    assert (found.how, found.leader.plan.rewrites) == ("guessed", ())
+    clock.by_plan = lambda plan: 0.5 if plan.rewrites else 1
+    leader = tuned(make()).leader
+    assert (leader.plan.rewrites, leader.deviation) == (("fused_layer_norm",), pytest.approx(0, abs=1e-4))
 
 
 def test_the_guess_goes_by_a_gpu_s_costs():
     def guess(epochs):
         model = classifier(layers.Dense(2048), layers.Dense(2048))
-        return chosen(model, ["deterministic=true"], epochs).plan.xla_reach
+        config, ready = prepared(model, epochs=epochs)
+        return ready.plans(config.compile).guess().xla_reach
 
     # At a CPU's speed these products would pay for XLA within 2,000 steps.
     assert (guess(500), guess(5000)) == (None, "step")

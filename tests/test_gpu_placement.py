@@ -12,6 +12,7 @@ from trainer.compilation.plan import Plan
 from trainer.devices import watchdog
 from trainer.feeds import ArrayFeed, StreamFeed
 from trainer.tuning.checking import Checker
+from trainer.tuning.layer_check import check_layers
 
 
 def peak_mb(gpu=0):
@@ -167,11 +168,14 @@ class Hungry(layers.Layer):
 @pytest.mark.gpus(1, megabytes=64)
 @pytest.mark.parametrize("built", [True, False])
 def test_building_and_checking_take_a_few_rows(built):
-    model = keras.Sequential([*[keras.Input((6,))] * built, layers.Dense(4), Hungry(10), layers.Dense(1)])
+    model = keras.Sequential([*[keras.Input((6,))] * built, layers.Dense(4), Hungry(10), layers.LayerNormalization()])
     model.compile("sgd", "mse")
-    _, ready = prepared(model, data=classes(256), batch_size=256)
+    _, ready = prepared(model, data=(classes(256)[0], np.zeros((256, 4))), batch_size=256)
+    assert ready.session.probe.graph
     assert peak_mb() < 48
-    assert Checker(ready).deviation(Plan(xla_reach="step")) < 1e-4
+    assert check_layers(ready, Plan(xla_reach="step", rewrites=("fused_layer_norm",))) == []
+    assert len(ready.session.checked - ready.session.unfit.keys()) == 1
+    assert Checker(ready).deviation(Plan(xla_reach="step"), Plan()) < 1e-4
 
 
 @pytest.mark.gpus(1)

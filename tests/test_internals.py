@@ -94,6 +94,42 @@ def test_weights_can_be_made_without_running_the_model():
     assert model.get_weights()[0].shape == (3, 2)
 
 
+def test_keras_s_fit_can_be_replaced_for_one_who_holds_it_already():
+    model, held = line("sgd"), keras.Model.fit
+    with keras_private.body_replaced("fit", lambda body: lambda *_: "ours"):
+        assert held(model) == "ours"
+    assert keras_private.is_stock(model, "fit")
+    assert held(model, column(1), column(0), verbose=0).history == {"loss": [0]}
+    same_data, asked = keras_private.evaluate_arguments(model, (1, 2), {keras_private.SAME_DATA: True})
+    assert (same_data, asked["y"], asked["steps"], keras_private.metrics_as_list(model, {"loss": 3})) == (
+        True,
+        2,
+        None,
+        3,
+    )
+
+
+def test_what_an_optimizer_and_a_layer_keep_to_themselves():
+    model = classifier(optimizer=keras.optimizers.AdamW(0.5))
+    model.optimizer.exclude_from_weight_decay(model.weights[2:3], ["bias"])
+    assert keras_private.decay_exclusions(model.optimizer, model.weights) == [["bias"], [2]]
+    assert keras_private.learning_rate_source(model.optimizer).numpy() == 0.5
+    keras_private.set_trainable(model.layers[0], False)
+    assert (model.layers[0].trainable, len(model.trainable_weights)) == (False, 2)
+    assert seeded(keras_private.global_seed, 7) == 7
+
+
+def test_a_graph_shows_its_branches_and_variables_and_a_dataset_its_stages():
+    table = tf.Variable(tf.zeros([5, 2]))
+    graph = tf_private.graph_of(lambda x: tf.cond(x > 0, lambda: tf.exp(table), lambda: table * 2), tf.TensorSpec([]))
+    [branching] = [op for op in graph.get_operations() if op.type == "If"]
+    assert "Exp" in [op.type for one in tf_private.called_graphs(branching) for op in one.get_operations()]
+    assert tf_private.variable_shape(branching.inputs[1]) == (5, 2)
+    arguments, [function], [read] = tf_private.dataset_parts(tf.data.Dataset.range(3).take(2).map(tf.square))
+    assert "Square" in [op.type for op in function.get_operations()]
+    assert (int(tf_private.dataset_parts(read)[0]["count"]), "map_func" in arguments) == (2, True)
+
+
 def test_the_barrier_reaches_xla():
     function = tf.function(tf_private.xla_barrier, jit_compile=True)
     assert "opt-barrier" in function.experimental_get_compiler_ir(tf.ones(2))("hlo")

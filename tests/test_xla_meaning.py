@@ -8,6 +8,10 @@ from keras import layers, ops
 from support import *
 
 from trainer.compilation import draws
+from trainer.compilation.legality import Hazards
+from trainer.data.examples import Description
+from trainer.engine import probe
+from trainer.models import assembly
 
 X, Y = classes(200)
 TABLE = np.arange(10, dtype="float32")
@@ -73,6 +77,23 @@ def test_a_bad_id_or_label_in_the_validation_data_is_an_error(mode, tokens, labe
     held_out = (np.array([1, 1, tokens, 1]), np.array([0, 0, label, 0]))
     with pytest.raises(tf.errors.InvalidArgumentError, match=f"{message} is out of range.*validation data"):
         fit(model, np.ones(4, "int32"), np.ones(4), validation_data=held_out, overrides=mode)
+
+
+def test_more_positions_than_a_table_has_are_an_error_under_xla():
+    with pytest.raises(tf.errors.InvalidArgumentError, match="index is out of range"):
+        fit(with_first(lambda x: x + ops.take(TABLE[:5], ops.arange(6))), X, Y, overrides=XLA)
+
+
+@pytest.mark.parametrize("name", ["mlp", "convnet", "resnet", "transformer", "lstm"])
+def test_an_ordinary_model_loses_nothing_under_xla(name):
+    tokens = name in ("transformer", "lstm")
+    description = (
+        Description([8], 5, "next_token", vocabulary=5) if tokens else Description([8, 8, 1], 5, "classification")
+    )
+    model = assembly.build(compose([f"model={name}"]), description)
+    model.compile("adamw", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    x = tf.zeros([3, *description.input_shape], "int32" if tokens else "float32")
+    assert probe.trace(model, probe.spec_of((x, x if tokens else tf.zeros([3])))).hazards == Hazards()
 
 
 def in_a_branch(x):

@@ -2,7 +2,6 @@
 does the same. Prints a Markdown table. Name some rows, or none for all."""
 
 import contextlib
-import json
 import os
 import shutil
 import struct
@@ -134,13 +133,6 @@ def measure(name: str, scale: int) -> list[str]:
     return [f"{seconds:.1f}", f"{script(plain):.1f}" if plain else ""]
 
 
-def tuning_seconds() -> list[float]:
-    """In a run long enough to tune in full, which early stopping then cuts short: with a cold cache, and a warm one."""
-    for run in ("cold", "warm"):
-        command(*NPZ, "train.epochs=5000", "train.patience=0", f"run_dir={run}")
-    return [json.loads(Path(run, "summary.json").read_text())["tuning"]["seconds"] for run in ("cold", "warm")]
-
-
 def main() -> None:
     cells: dict[str, list[str]] = {}
     for scale in (1, 10):
@@ -149,8 +141,6 @@ def main() -> None:
             write_inputs(scale)
             for name in sys.argv[1:] or ROWS:
                 cells.setdefault(name, []).extend(measure(name, scale))
-            for name, seconds in zip(("cold", "warm"), () if sys.argv[1:] else tuning_seconds(), strict=False):
-                cells.setdefault(f"choosing a plan, {name}", []).extend([f"{seconds:.1f}", ""])
     print("| Seconds | `trainer` | plain Keras | `trainer`, 10x | plain Keras, 10x |\n|---|---|---|---|---|")
     for name, row in cells.items():
         print(f"| {name} | {' | '.join(row)} |")

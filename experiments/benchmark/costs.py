@@ -1,4 +1,4 @@
-"""Measures what is around the step: whole runs, the tuner's choice, accuracy, logging, long runs and large arrays.
+"""Measures what is around the step: whole runs, accuracy, logging, long runs and large arrays.
 
 Each check runs in a process and a folder of its own. Name some checks, or none for all.
 """
@@ -184,33 +184,6 @@ def large_arrays():
         np.savez("big.npz", x=np.ones((rows, 1000), "float32"), y=np.arange(rows) % 2)
         cost = command("train.steps=1", "data=npz", "data.path=big.npz")
         print(f"npz, {megabytes} MB: {cost.seconds:.1f} s, {cost.peak_mb:.0f} MB", flush=True)
-
-
-@check
-def full_search():
-    """The tuner's choice for 1000 epochs, timed in turns with every plan that it could have chosen."""
-    from trainer.config.loading import compose
-    from trainer.data.batches import Arrays
-    from trainer.engine.progress import RunLength
-    from trainer.run.job import Job, prepare
-    from trainer.run.startup import start_tensorflow
-    from trainer.tuning.choice import choose
-    from trainer.tuning.race import Race
-
-    config = compose(["compile.precision=auto"], "fit")
-    devices = start_tensorflow(config)
-    for name, workload in ((name, one) for name, one in WORKLOADS.items() if one.suite == "core"):
-        data = Arrays.of(workload.data(), workload.batch_size, shuffle=True)
-        ready = prepare(config, Job(workload.compiled(), data, None, RunLength(1000)), devices)
-        chosen, space = choose(config, ready, may_write=False).plan, ready.plans(config.compile)
-        race = Race(ready, stopped=lambda: False)
-        for plan in dict.fromkeys([chosen, *space.every(), *space.variations(chosen)]):
-            if not space.ruled_out(plan):
-                race.enter(plan)
-        race.rounds(10)
-        best = min(race.running, key=lambda trial: trial.step_ms)
-        behind = race.trials[chosen].step_ms / best.step_ms - 1
-        print(f"{name}: {chosen} is {behind:.1%} behind the best of {len(race.trials)}, {best.plan}", flush=True)
 
 
 @check

@@ -65,7 +65,11 @@ def _check_is_lost(found: Found, in_update: bool) -> bool:
     if is_gradient(found.name) or (found.callers and preconditions.is_guarded_assert(found.callers[-1])):
         return False
     needed = preconditions.of(found.op)
-    return needed is not None and (needed.holds is None or bool(found.callers) or in_update)
+    if needed is None or (needed.holds and not found.callers and not in_update):
+        return False
+    # What is the same for every batch has failed in the graph that a run starts on.
+    checked = found.op.inputs[1:2] if needed.fault == preconditions.BAD_INDEX else found.op.inputs
+    return found.op.type == "ScatterNd" or any(map(preconditions.depends_on_data, checked))
 
 
 def is_gradient(op_name: str) -> bool:

@@ -13,6 +13,7 @@ from trainer.errors import Diverged
 from trainer.internals import tf_private
 
 DIVISIONS = ("FloorDiv", "FloorMod", "TruncateDiv", "TruncateMod", "Div", "Mod")
+OF_SHAPES = ("Shape", "ShapeN", "Rank", "Size")
 BAD_INDEX = "an index is out of range"
 
 
@@ -30,23 +31,22 @@ class FailedCheck(Diverged, tf.errors.InvalidArgumentError):
 
 
 def of(op: tf.Operation) -> Precondition | None:
-    """What the op demands of its inputs, unless those are constants."""
     kind, inputs = op.type, op.inputs
     if kind == "Assert" or is_guarded_assert(op):
         return Precondition(f"an assertion failed{_message_of(op)}", lambda: tf.reduce_all(inputs[0]), on_gpu=True)
     if kind in ("CheckNumerics", "CheckNumericsV2"):
         fault = f"a tensor is not finite ({op.get_attr('message').decode()})"
         return Precondition(fault, lambda: tf.reduce_all(tf.math.is_finite(inputs[0])), on_gpu=True)
-    if kind in DIVISIONS and inputs[1].dtype.is_integer and _varies(inputs[1]):
+    if kind in DIVISIONS and inputs[1].dtype.is_integer and depends_on_data(inputs[1]):
         return Precondition("an integer is divided by zero", lambda: tf.reduce_all(tf.not_equal(inputs[1], 0)), True)
-    if kind == "Pow" and inputs[1].dtype.is_integer and _varies(inputs[1]):
+    if kind == "Pow" and inputs[1].dtype.is_integer and depends_on_data(inputs[1]):
         return Precondition("an integer has a negative power", lambda: tf.reduce_all(inputs[1] >= 0), on_gpu=True)
     if kind == "SparseSoftmaxCrossEntropyWithLogits":
         return Precondition("a label is out of range", lambda: _within(inputs[1], _shape(inputs[0])[-1]))
     if kind in ("Cholesky", "MatrixInverse", "MatrixSolve"):
         return Precondition("a matrix is singular", lambda: tf.reduce_all(tf.math.is_finite(op.outputs[0])), True)
     if kind == "Slice" or (kind == "StridedSlice" and op.get_attr("shrink_axis_mask")):
-        return Precondition(BAD_INDEX, None, on_gpu=True) if _varies(inputs[1]) else None
+        return Precondition(BAD_INDEX, None, on_gpu=True) if depends_on_data(inputs[1]) else None
     return _of_indices(op)
 
 
@@ -66,7 +66,9 @@ def _of_indices(op: tf.Operation) -> Precondition | None:
         indices, holds = inputs[1], lambda: _within(tf.maximum(inputs[1], 0), inputs[2])
     else:
         return None
-    return Precondition(BAD_INDEX, holds) if _varies(indices) else None
+    # Picking from a shape is common, and XLA does that while it compiles.
+    is_of_a_shape = inputs[0].dtype.is_integer and not depends_on_data(indices)
+    return None if is_of_a_shape else Precondition(BAD_INDEX, holds)
 
 
 def is_guarded_assert(op: tf.Operation) -> bool:
@@ -82,8 +84,17 @@ def _message_of(op: tf.Operation) -> str:
     return f" ({text})" if text else ""
 
 
-def _varies(tensor: tf.Tensor) -> bool:
-    return tf.get_static_value(tensor) is None
+def depends_on_data(tensor: tf.Tensor) -> bool:
+    """On the values of an input or a variable, and not on constants and shapes alone."""
+    pending, seen = [tensor.op], set()
+    while pending:
+        op = pending.pop()
+        if op.type == "Placeholder" or op.op_def.is_stateful:
+            return True
+        if op not in seen and op.type not in OF_SHAPES:
+            seen.add(op)
+            pending += [one.op for one in op.inputs]
+    return False
 
 
 def _shape(tensor: tf.Tensor) -> tf.Tensor:

@@ -109,6 +109,8 @@ class PlanSpace:
         """In the order in which they are worth trying. A run that can pay for one has proved to be long."""
         possible = self._unmeasured(self._one_for_each_reach_and_precision())
         likely = guessing.likely_first(possible, replace(self.situation, steps=sys.maxsize), self._precisions)
+        # A graph has had its turn, as the plan that the run started on.
+        likely.sort(key=lambda plan: not plan.jit_compile)
         return list(dict.fromkeys([*likely, *self.variations(leader)]))
 
     def variations(self, plan: Plan) -> list[Plan]:

@@ -29,8 +29,9 @@ def in_graph(graph: tf.Graph) -> Counts:
 
 
 def _turns(loop: tf.Operation) -> int:
-    """A loop's second input is its `maximum_iterations`, which Keras sets to the number of time steps."""
-    return max(int(tf.get_static_value(loop.inputs[1]) or 1), 1)
+    """A recurrent layer's loop takes its input as a list of time steps. Any loop's second input is its bound."""
+    lists = [one.op.inputs[0].shape[0] for one in loop.inputs if one.op.type == "TensorListFromTensor"]
+    return next(filter(None, lists), None) or max(int(tf.get_static_value(loop.inputs[1]) or 1), 1)
 
 
 def _terms_per_output(op: tf.Operation) -> int:

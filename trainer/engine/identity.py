@@ -85,6 +85,10 @@ def of_data(feed: Feed) -> str:
     return digest(feed.devices.all_gather(described) if feed.user_sharded else described)
 
 
+def of_weights(model: keras.Model) -> str:
+    return of_tensors([weight.value.read_value() for weight in model.weights])
+
+
 def of_tensors(nest: Nest) -> str:
     leaves = [leaf for leaf in tf.nest.flatten(nest, expand_composites=True) if leaf is not None]
     with on_host():

@@ -9,7 +9,6 @@ from trainer.engine.observers import Snapshot
 from trainer.reports import summary, text
 from trainer.reports.compare import break_even
 from trainer.reports.console import metrics_line
-from trainer.storage.checkpoints import Checkpoint
 from trainer.storage.run_folder import RunFolder
 from trainer.tuning.standings import Standings
 from trainer.tuning.trials import Trial
@@ -23,7 +22,7 @@ def header(
     standings: Standings,
     with_batch_hooks: list[str],
     folder: RunFolder | None,
-    checkpoint: Checkpoint | None,
+    resumed: bool,
 ) -> Iterator[str]:
     plan, ran = run.plan, summary.effective(run)
     parameters = sum(weight.shape.num_elements() for weight in run.model.weights)
@@ -37,15 +36,10 @@ def header(
     yield f"plan     {', '.join(filter(None, [plan.mode, ran['precision'], rewrites, pinned]))} ({standings.how})"
     yield f"devices  {', '.join(run.devices.labels)}"
     if folder:
-        yield f"run      {folder.path}" + (f", resumed from step {run.progress.step}" if checkpoint else "")
+        yield f"run      {folder.path}" + (f", resumed from step {run.progress.step}" if resumed else "")
     notes = list(run.devices.notes)
     if config.compile.precision == MIXED_ON_GPU and notes and notes[-1].startswith("This machine has no GPU"):
         notes[-1] = f"This machine has no GPU, so this is {plan.mode} on the CPU, in {ran['precision']}."
-    notes += (
-        [f"The checkpoint {bad.name} is damaged; the one before it is used." for bad in checkpoint.damaged]
-        if checkpoint
-        else []
-    )
     if run.devices.kind == "GPU" and cudnn.layers_of(run.model) and not (plan.model_in_xla or ran["cudnn_rnn"]):
         notes.append("cuDNN does not run on this GPU, so recurrent layers take Keras's generic loop.")
     notes += standings.notes

@@ -73,7 +73,7 @@ class TensorBoardReport(Observer):
         events: EventFile,
         config: Config,
         run_name: str,
-        standings: Callable[[], Standings | None],
+        standings: Callable[[], Standings],
     ) -> None:
         self._snapshot, self._standings = snapshot, standings
         self._has_hparams = False
@@ -86,14 +86,14 @@ class TensorBoardReport(Observer):
         self._events.summary(_layout())
         self._first_rate = float(getattr(self._snapshot().optimizer, "learning_rate", 0.0))
         # TensorBoard keeps the first values that it reads, so while the plan may still change they wait for the end.
-        if (standings := self._standings()) and standings.closed:
+        if self._standings().closed:
             self._write_hparams()
 
     def close(self) -> None:
         with suppress(OSError):
             if not self._has_hparams:
                 self._write_hparams()
-            if (standings := self._standings()) and standings.how == "measured":
+            if (standings := self._standings()).how == "measured":
                 self._events.text("tuning", announcements.trials_markdown(standings.judged()))
 
     def _write_hparams(self) -> None:

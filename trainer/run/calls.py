@@ -10,6 +10,7 @@ from pathlib import Path
 from trainer.aliases import Record
 from trainer.config.schema import Config
 from trainer.devices import Devices
+from trainer.engine import identity
 from trainer.engine.progress import Progress, RunLength
 from trainer.errors import BadInput
 from trainer.run import description
@@ -95,7 +96,7 @@ def find(config: Config, job: Job, folder: RunFolder, devices: Devices) -> Place
 
 def _as_it_stands(config: Config, job: Job) -> Call:
     is_built = job.model.built and job.model.weights and not config.model
-    return Call(description.of_call(config, job), description.of_weights(job.model) if is_built else None)
+    return Call(description.of_call(config, job), identity.of_weights(job.model) if is_built else None)
 
 
 def has_ended(record: Record, length: RunLength | None = None) -> bool:

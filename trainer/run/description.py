@@ -85,10 +85,6 @@ def difference(stored: Record, described: Record) -> str | None:
     return parts[0].partition(",")[0] if parts else None
 
 
-def of_weights(model: keras.Model) -> str:
-    return identity.of_tensors([weight.value.read_value() for weight in model.weights])
-
-
 def _of_batches(batches: Batches) -> str | None:
     """All of an array's bytes, and what can be seen of a stream without reading it.
 

@@ -2,11 +2,11 @@
 
 import keras
 
+from trainer.engine import identity
 from trainer.engine.callbacks import Callbacks
 from trainer.engine.loop import Loop
 from trainer.engine.observers import Observer, Observers
 from trainer.models.hooks import is_users
-from trainer.run import description
 
 
 class FinalMetrics(Observer):
@@ -23,15 +23,13 @@ class FinalMetrics(Observer):
             is_users(one) or isinstance(one, keras.callbacks.LambdaCallback) for one in callbacks
         )
         if may_change and any(name.startswith("val_") for name in loop.progress.logs):
-            self._validated = description.of_weights(loop.model)
+            self._validated = identity.of_weights(loop.model)
 
     def on_end(self) -> None:
         loop, progress = self._loop, self._loop.progress
         if restored := self._callbacks.logs_of_restored_epoch():
             progress.logs = restored
-        elif self._validated and loop.feed.devices.all_reduce_max(
-            description.of_weights(loop.model) != self._validated
-        ):
+        elif self._validated and loop.feed.devices.all_reduce_max(identity.of_weights(loop.model) != self._validated):
             progress.logs = {name: value for name, value in progress.logs.items() if not name.startswith("val_")}
             # A generator's batches are gone, so it is better to report nothing.
             if loop.ready.validation and (loop.ready.validation.around or loop.ready.validation.feed.restarts):

@@ -56,7 +56,7 @@ class Keeper:
 
     def _start(self, call: calls.Call | None = None) -> calls.Call:
         ready = self._loop.ready
-        weights = (call or self.place.call).weights or description.of_weights(ready.model)
+        weights = (call or self.place.call).weights or identity.of_weights(ready.model)
         first_batch = identity.of_tensors(ready.feed.sample) if ready.feed.arrays is None else None
         return calls.Call({}, *ready.feed.devices.from_chief([weights, first_batch]))
 

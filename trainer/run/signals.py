@@ -10,7 +10,6 @@ from trainer.engine.loop import Loop
 from trainer.engine.observers import Observer
 from trainer.engine.progress import Logs
 from trainer.errors import Interrupted
-from trainer.run.resuming import Checkpointer
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 Handler = Callable[[int, FrameType | None], object] | int | None
@@ -44,14 +43,14 @@ class Signals:
 class Interruption(Observer):
     """Once any worker has had a signal, saves at the next place that a run can resume from, and raises."""
 
-    def __init__(self, signals: Signals, loop: Loop, checkpointer: Checkpointer | None) -> None:
-        self._signals, self._loop, self._checkpointer = signals, loop, checkpointer
+    def __init__(self, signals: Signals, loop: Loop, save: Callable[[], None] | None) -> None:
+        self._signals, self._loop, self._save = signals, loop, save
 
     def at_rest(self, last: bool) -> None:
         number = int(self._loop.session.devices.all_reduce_max(self._signals.received))
         if number and not last:
-            if self._checkpointer:
-                self._checkpointer.save()
+            if self._save:
+                self._save()
             raise Interrupted(f"Stopped by {signal.Signals(number).name} at step {self._loop.progress.step}.", number)
 
     def after_validation_block(self, step: int, logs: Callable[[], Logs]) -> None:

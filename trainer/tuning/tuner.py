@@ -23,8 +23,6 @@ from trainer.tuning.opening import left_as_written, open_standings
 from trainer.tuning.standings import Standings
 from trainer.tuning.trials import Trial, Verdict
 
-# What a first challenger is expected to cost, in units of the plain plan's first call.
-FIRST_CHALLENGER_COST = 2.5
 STEPS_LOST_IN_A_TRIAL = 6  # to the two rehearsals, the check of the layers, and turns that may be slower
 EVALUATION_COST = 0.4  # of compiling, against a train step's
 LIKELY_GAIN = 0.3  # of the leader over the plainest plan
@@ -68,16 +66,14 @@ class Tuner(Planner):
         return self.standings.record() | {"asked": self._asked}
 
     def block_seconds(self, training: bool) -> float:
-        return (
-            self.standings.duel.block_seconds if self.standings.duel and training else super().block_seconds(training)
-        )
+        duel = self.standings.duel
+        return duel.block_seconds if duel and training else super().block_seconds(training)
 
     def program_for(self, feed: Feed, reader: Reader, training: bool) -> Program:
         if training and not feed.next_is_short:
             self._settle_or_open_a_duel(reader)
-            if self.standings.duel and (program := self.session.program(self.standings.duel.plan, feed)).is_warm(
-                reader
-            ):
+            duel = self.standings.duel
+            if duel and (program := self.session.program(duel.plan, feed)).is_warm(reader):
                 return program
         program = self.session.program(self.plan, feed, training)
         if self.plan == self.standings.plainest or program.is_warm(reader):
@@ -118,10 +114,10 @@ class Tuner(Planner):
             self._remember(standings.steps if stopped_early else math.inf)
 
     def _settle_or_open_a_duel(self, reader: Reader) -> None:
-        if self.standings.duel and self.standings.duel.winner:
-            self._settle(self.standings.duel)
         standings = self.standings
-        if standings.duel or standings.closed or not standings.leader.step_ms:
+        if standings.duel and standings.duel.winner:
+            self._settle(standings.duel)
+        if standings.duel or standings.closed or self._queue == [] or not standings.leader.step_ms:
             return
         if not self._can_afford(self._expected_cost()) or not (plan := self._next_challenger()):
             return
@@ -145,7 +141,9 @@ class Tuner(Planner):
     def _expected_cost(self) -> float:
         standings = self.standings
         costs = {plan: trial.compile_seconds for plan, trial in standings.trials.items() if trial.compile_seconds}
-        first = FIRST_CHALLENGER_COST * costs.pop(standings.plainest, 0.0)
+        plain = costs.pop(standings.plainest, 0.0)
+        # The most that a first challenger took on the benchmark's models. A small one mostly waits for XLA to load.
+        first = min(3.5 * plain, 2 * plain + 2.0)
         return max(costs.values(), default=first) + STEPS_LOST_IN_A_TRIAL * (standings.leader.step_ms or 0.0) / 1e3
 
     def _can_afford(self, seconds: float) -> bool:
