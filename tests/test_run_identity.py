@@ -243,6 +243,34 @@ def test_callbacks_and_a_data_set_keep_their_state_wherever_they_stand_and_no_ho
     assert_same_weights(resumed, whole, 1e-7)
 
 
+def test_a_run_that_a_callback_compiled_anew_resumes_only_with_that_optimizer():
+    class Switching(callbacks.Callback):
+        def __init__(self, again):
+            self.again = again
+
+        def switch(self):
+            self.model.compile(keras.optimizers.AdamW(beta_1=0.5), "mse")
+
+        def on_train_begin(self, logs=None):
+            if self.again:
+                self.switch()
+
+        def on_epoch_end(self, epoch, logs=None):
+            if epoch == 0:
+                self.switch()
+
+    def train(run, again=False, crash_at=None):
+        model, overrides = net(), [*GRAPH, f"run_dir={run}", "checkpoint.every_steps=5"]
+        fit(model, Rows(0), epochs=3, callbacks=[Switching(again), Crash(crash_at)], overrides=overrides)
+        return model
+
+    with pytest.raises(RuntimeError, match="crash"):
+        train("run", crash_at=1)
+    with pytest.raises(trainer.BadInput, match="do so again in on_train_begin"):
+        train("run")
+    assert_same_weights(train("run", again=True), train("whole"), 0)
+
+
 def test_a_callback_whose_state_cannot_be_stored_begins_its_epoch_again():
     class Opening(callbacks.Callback):
         def on_epoch_begin(self, epoch, logs=None):

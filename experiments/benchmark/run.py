@@ -13,7 +13,7 @@ from statistics import fmean, geometric_mean
 
 from models import WORKLOADS
 
-PLANNED_EPOCHS = 1000  # what the tuner budgets for; the run is stopped after a few
+PLANNED_EPOCHS = 100_000  # the run is stopped long before
 SLOW_SECONDS = 8  # a peer whose epoch takes longer gets no more turns
 FLAGS = {
     "fit": {},
@@ -74,7 +74,7 @@ def train_keras(pipe, report, name: str, contender: str, mixed: bool, options: a
     data, arguments = workload.data(), {"batch_size": workload.batch_size, "verbose": 0, "callbacks": [Turns()]}
     if contender == "trainer":
         overrides = [*["compile.precision=auto"] * mixed, *options.override]
-        trainer.fit(model, *data, epochs=options.planned_epochs, **arguments, overrides=overrides)
+        trainer.fit(model, *data, epochs=PLANNED_EPOCHS, **arguments, overrides=overrides)
     # A call per epoch, since an iterator that Keras keeps over a pause can stall the next epoch.
     while True:
         model.fit(*data, **arguments)
@@ -93,6 +93,11 @@ def race(name: str, options: argparse.Namespace) -> dict[str, dict]:
                 entrants[f"{contender}/{'mixed' if mixed else 'float32'}"] = (process, ours, [ours.recv()])
             except EOFError:
                 print(f"{name}: {contender} failed; --verbose shows why", file=sys.stderr)
+    for key, (_, pipe, _epochs) in entrants.items():
+        until = time.perf_counter() + options.warm_up * key.startswith("trainer")
+        while time.perf_counter() < until:
+            pipe.send(None)
+            pipe.recv()
     for _ in range(options.rounds):
         for _, pipe, epochs in entrants.values():
             if len(epochs) == 1 or epochs[-1][0] < SLOW_SECONDS:
@@ -141,7 +146,7 @@ def main() -> None:
     parser.add_argument("--peers", action="store_true", help="add PyTorch and Keras on JAX, which must be installed")
     parser.add_argument("--float32-only", action="store_true")
     parser.add_argument("--rounds", type=int, default=4)
-    parser.add_argument("--planned-epochs", type=int, default=PLANNED_EPOCHS)
+    parser.add_argument("--warm-up", type=float, default=150, help="seconds that trainer.fit trains, and tunes, first")
     parser.add_argument("--replicas", type=int, default=1, help="mirror over virtual CPU devices")
     parser.add_argument("--override", action="append", default=[], help="for trainer.fit; may repeat")
     parser.add_argument("--json", type=Path)

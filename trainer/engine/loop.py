@@ -216,7 +216,8 @@ class Loop:
             self.timing.add(block)
 
     def _rest(self, last: bool) -> None:
-        if not self.diverged:
+        # Between a hook's compile and the next step, the model is not the one that the session describes.
+        if not self.diverged and (last or self.session.is_current):
             self._observers.tell("at_rest", last)
 
     def logs(self) -> Logs:

@@ -22,9 +22,11 @@ def settled(call: dict[str, Any]) -> dict[str, Any]:
         call[name] = _capped("steps_per_epoch", call[name], keras.config.max_steps_per_epoch())
     call["epochs"] = _capped("epochs", call["epochs"], keras.config.max_epochs())
     every = call["validation_freq"]
-    if isinstance(every, list | tuple | set | range):
+    if call["validation_data"] is None and not call["validation_split"]:
+        call["validation_freq"] = 1
+    elif isinstance(every, list | tuple | set | range):
         call["validation_freq"] = [_whole("validation_freq", epoch, least=0) for epoch in every]
-    elif call["validation_data"] is not None or call["validation_split"]:
+    else:
         call["validation_freq"] = _whole("validation_freq", every, least=1)
     split = call["validation_split"] or 0
     if call["validation_data"] is None and not (isinstance(split, numbers.Real) and 0 <= float(split) < 1):

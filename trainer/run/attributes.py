@@ -25,6 +25,8 @@ class NotPlain(Exception):
 
 def stored(value: Any) -> Json:
     """As JSON with arrays among it. A dict with one key that starts with `$` says what else it was."""
+    if isinstance(value, np.memmap):  # which may be far larger than the memory
+        raise NotPlain
     if isinstance(value, np.generic) and value.dtype.kind in "biufU":
         return value.item()
     if type(value) in SCALARS:
@@ -81,6 +83,8 @@ def digest(value: Any, in_any_order: bool = False, depth: int = 3) -> str:
 
     if isinstance(value, keras.Variable | tf.Variable | tf.Tensor) and not tf.is_symbolic_tensor(value):
         value = np.asarray(value.numpy()) if tf.as_dtype(value.dtype).is_numpy_compatible else None
+    if isinstance(value, np.memmap):
+        value = (str(value.filename), value.shape)
     if isinstance(value, np.ndarray | np.generic):
         return of(value.tolist()) if value.dtype == object else _of_array(np.asarray(value), in_any_order)
     if isinstance(value, (*SCALARS, bytes, range, os.PathLike)):
@@ -145,7 +149,7 @@ class Watch:
     def memory(self) -> Record:
         """`lost` names the attributes that have changed and cannot be stored."""
         kept, lost = {}, []
-        for name, value in vars(self._owner).items():
+        for name, value in list(vars(self._owner).items()):
             if name not in OF_THE_CALL and (mark := self._mark(value)) != self._before.get(name):
                 if isinstance(mark, str):
                     kept[name] = stored(value)

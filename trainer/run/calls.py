@@ -131,8 +131,9 @@ def check_start(place: Place, now: Call, folder: RunFolder) -> None:
         raise another("first batch of data", folder)
 
 
-def another(part: str, folder: RunFolder) -> BadInput:
-    return BadInput(f"{folder.path} holds a run with another {part}. Choose another run_dir.")
+def another(part: str, folder: RunFolder, changed_by_hooks: bool = False) -> BadInput:
+    hint = " If a callback had changed it, have that callback do so again in on_train_begin." * changed_by_hooks
+    return BadInput(f"{folder.path} holds a run with another {part}. Choose another run_dir.{hint}")
 
 
 def leave_mark(config: Config, job: Job, place: Place, step: int, finished: bool) -> None:

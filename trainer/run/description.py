@@ -23,9 +23,15 @@ INCIDENTAL = ("seed", "name", "variant_tensor", "num_parallel", "buffer_size", "
 
 
 def learning_rates(model: keras.Model) -> list[Json]:
+    """In the words of each optimizer's config, as the first release stored them."""
+
     def of(optimizer: keras.Optimizer) -> Json:
         source = keras_private.learning_rate_source(optimizer)
-        return float(source.numpy()) if isinstance(source, keras.Variable) else source and type(source).__name__
+        if source is None or hasattr(optimizer, "inner_optimizer") or hasattr(optimizer, "optimizers"):
+            return None
+        if isinstance(source, keras.Variable):
+            return float(source.numpy())
+        return "__lambda__" if getattr(source, "__name__", "") == "<lambda>" else type(source).__name__
 
     return [of(optimizer) for optimizer in optimizers_of(model)]
 
@@ -67,6 +73,7 @@ def of_session(config: Config, ready: Prepared) -> Record:
     """Of the model as it was built and traced."""
     model = ready.model
     described = {"model": identity.of_model(model), "data or batch size": identity.of_data(ready.feed)}
+    described["optimizer after its callbacks"] = identity.of_optimizers(optimizers_of(model))
     if config.model.get("_target_", "").startswith("trainer.models.builtin."):
         return described
     traced = ready.session.probe

@@ -97,7 +97,7 @@ class Keeper:
     def _check_fits(self, checkpoint: Checkpoint) -> None:
         folder, place = self._folder, self.place
         if part := description.difference(checkpoint.record["identity"], self.described):
-            raise calls.another(part, folder)
+            raise calls.another(part, folder, changed_by_hooks=len(self._callbacks.list.callbacks) > 1)
         if place.must_start_as:
             calls.check_start(place, self._start(place.must_start_as), folder)
         expected = {name: tuple(variable.shape) for name, variable in _named(self._loop.ready.session.state).items()}

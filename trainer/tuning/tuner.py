@@ -152,10 +152,15 @@ class Tuner(Planner):
         )
 
     @contextmanager
-    def _spending(self) -> Iterator[None]:
+    def _spending(self, on_opening: bool = False) -> Iterator[None]:
+        """What the opening plan compiles, any other would have had to as well."""
         began = time.monotonic()
         yield
-        self.standings.spent += self._agreed(time.monotonic() - began)
+        seconds = self._agreed(time.monotonic() - began)
+        if on_opening:
+            self.standings.opening_seconds += seconds
+        else:
+            self.standings.spent += seconds
 
     def _traces_as_before(self) -> bool:
         if changed := self._agreed(not self.session.traces_as_before()):
@@ -240,7 +245,7 @@ class Tuner(Planner):
         if (self.plan, training) in standings.refused or standings.closed == CHANGED:
             return False
         standings.waited[training], trial = 0, Trial(self.plan)
-        with self._spending(), trial.out_on_error([]):
+        with self._spending(on_opening=is_opening), trial.out_on_error([]):
             if not self._traces_as_before() or not (training or self._can_rehearse_evaluation(feed)):
                 trial.judge(Verdict.RULED_OUT)
             else:
