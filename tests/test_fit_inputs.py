@@ -94,8 +94,9 @@ def test_a_py_dataset_is_reshuffled_and_told_of_each_epoch():
 
     epochs = []
     fit(classifier(), Told(), epochs=3, shuffle=True)
-    assert [sorted(epoch) for epoch in epochs] == [list(range(6))] * 3
-    assert epochs[0] != epochs[1]
+    # As under Keras, it is also told once before training.
+    assert [sorted(epoch) for epoch in epochs[1:]] == [list(range(6))] * 3
+    assert epochs[1] != epochs[2]
 
 
 def test_a_generator_that_runs_out_stops_training_with_a_warning():

@@ -52,7 +52,9 @@ def test_parts_add_up_to_the_whole(count, mode, accumulation, clipping, scaled, 
     data = (x, random.integers(3, size=(rows, 5)), random.random((rows, 5)).astype("float32"))
     ours, theirs = (seeded(lambda: tagger(clipping, scaled, reduction, masked)) for _ in range(2))
     whole = {"batch_size": 6 * accumulation, "validation_batch_size": 6, "validation_data": data, "epochs": 2}
-    expected = theirs.fit(*data[:2], sample_weight=data[2], **whole, shuffle=False, verbose=0).history
+    expected = (
+        with_dense_gradients(theirs).fit(*data[:2], sample_weight=data[2], **whole, shuffle=False, verbose=0).history
+    )
 
     batches = tf.data.Dataset.from_tensor_slices(data).batch(6)
     arrays = {"x": data[0], "y": data[1], "sample_weight": data[2], "batch_size": 6}

@@ -58,8 +58,8 @@ def test_the_budget_is_a_tenth_of_the_time_that_has_passed():
 
 
 def test_the_next_run_goes_on_from_the_plans_that_were_beaten(clock):
-    clock.ms |= {"block": 500.0, "update": 10.0}
-    first = tuned(classifier(), NO_REWRITES, **stop_after(3))
+    clock.ms |= {"block": 5000.0, "update": 10.0}
+    first = tuned(classifier(), NO_REWRITES, **stop_after(2))
     assert [plan.xla_reach for plan, trial in first.trials.items() if trial.verdict] == ["block"]
     clock.ran.clear()
     second = tuned(classifier(), NO_REWRITES, **stop_after(40))

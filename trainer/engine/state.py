@@ -97,8 +97,11 @@ class State:
 
     def changed_without_updates(self) -> list[keras.Variable | tf.Variable]:
         """What a step may change while our update is switched off."""
-        updated = [] if self.own_step else [*self.model.trainable_weights, *self.groups()["optimizer"]]
-        unchanged = set(map(id, updated)) | {id(one) for one in self.model.weights if self.probe.only_reads(one)}
+        frozen = [one for one in self.model.weights if self.probe.only_reads(one)]
+        # A model's own step makes its updates regardless, and the probe does not show them.
+        unchanged = set(
+            map(id, [] if self.own_step else [*frozen, *self.model.trainable_weights, *self.groups()["optimizer"]])
+        )
         changing = [one for one in (*self.variables(), *self._others) if id(one) not in unchanged]
         return distinct([*changing, self.loss_scale, self.steady_updates])
 

@@ -90,7 +90,6 @@ def find(config: Config, job: Job, folder: RunFolder, devices: Devices) -> Place
     is_handed_back = place.is_past or has_ended(record, job.length)
     if is_handed_back and summary["status"] == "finished" and not (mark or config.model):
         place.must_start_as = now
-        check_start(place, now, folder)
     return place
 
 

@@ -121,7 +121,7 @@ def _of_stage(dataset: tf.data.Dataset) -> list[Any]:
     leaves = [one for value in counted for one in (value if isinstance(value, list) else [value])]
     tensors = [one for one in leaves if isinstance(one, tf.Tensor) and one.dtype not in (tf.resource, tf.variant)]
     kind, flags = type(dataset).__name__, [one for one in leaves if isinstance(one, bool | int | float)]
-    if "TensorSlice" in kind and tensors[0].shape[0]:
+    if "TensorSlice" in kind and tensors and tensors[0].shape[0]:
         with tf.device("CPU:0"):
             rows = tf.concat([tf.fingerprint(tf.reshape(one, [len(one), -1])) for one in tensors], 1)
         contents = attributes.digest(rows, in_any_order=True)
