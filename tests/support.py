@@ -102,8 +102,8 @@ def with_dense_gradients(model):
     if model.optimizer is not None:
         optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
         apply = optimizer.apply
-        vars(optimizer)["apply"] = lambda grads, weights: apply(
-            [one if one is None else tf.convert_to_tensor(one) for one in grads], weights
+        vars(optimizer)["apply"] = lambda grads, trainable_variables: apply(
+            [one if one is None else tf.convert_to_tensor(one) for one in grads], trainable_variables
         )
     return model
 

@@ -51,6 +51,11 @@ class Rows(keras.utils.PyDataset):
         self.order = np.roll(self.order, 1)
 
 
+def endless(x):
+    while True:
+        yield x, x[:, 0]
+
+
 def cosine(steps):
     return keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.01, steps))
 
@@ -76,6 +81,7 @@ CHANGES = {
     "fold": (lambda other: {"x": fold(other), "y": None}, "data set"),
     "map": (lambda other: {"x": fold(0, 1.0 + other), "y": None}, "data set"),
     "py_dataset": (lambda other: {"x": Rows(other), "y": None}, "data set"),
+    "generator": (lambda other: {"x": endless(X[other:][:8]), "y": None, "steps_per_epoch": 2}, "data set"),
     "label": (lambda other: {"y": one_label(other)}, "data set"),
     "validation": (lambda other: {"validation_data": (X, one_label(other))}, "validation set"),
     "l2": (lambda other: {"model": net(l2=0.01 + other)}, "traced model or loss"),

@@ -18,13 +18,17 @@ PLANNED_EPOCHS = 1000
 MODELS = {name: one for name, one in WORKLOADS.items() if one.suite != "large"} | {"dcgan": Dcgan()}
 
 
-def timed(name: str, contender: str, stops: list[int], overrides: list[str]) -> dict:
+def timed(name: str, contender: str, stops: list[int], overrides: list[str], at_once: bool) -> dict:
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     import keras
 
     import trainer
 
+    if at_once:
+        from trainer.tuning import standings
+
+        standings.BUDGET_SHARE = 1e6
     workload, ends, peaks = (MODELS | WORKLOADS)[name], [], []
     model, data = workload.compiled(), workload.data()
 
@@ -51,9 +55,9 @@ def timed(name: str, contender: str, stops: list[int], overrides: list[str]) -> 
         "settled_after": None,
     }
     if contender == "trainer":
-        [standings] = vars(model)["_trainer_session"].standings.values()
-        trials = [(str(one.plan), one.compile_seconds, one.step_ms, one.outcome) for one in standings.judged()]
-        found |= {"plan": str(standings.leader.plan), "tuning": standings.spent, "trials": trials}
+        [kept] = vars(model)["_trainer_session"].standings.values()
+        trials = [(str(one.plan), one.compile_seconds, one.step_ms, one.outcome) for one in kept.judged()]
+        found |= {"plan": str(kept.leader.plan), "tuning": kept.spent, "trials": trials}
         found["settled_after"] = next(end for end, one in zip(ends, epochs, strict=True) if one < 1.15 * min(epochs))
     return found
 
@@ -64,11 +68,12 @@ def main() -> None:
     parser.add_argument("--stops", type=int, nargs="+", default=[1, 10, 100])
     parser.add_argument("--contenders", nargs="+", default=["fit", "trainer"])
     parser.add_argument("--override", action="append", default=[], help="for trainer.fit; may repeat")
+    parser.add_argument("--at-once", action="store_true", help="lift the tuner's budget, to see its peak memory soon")
     options = parser.parse_args()
     for name in options.names:
         for contender in options.contenders:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                found = pool.submit(timed, name, contender, options.stops, options.override).result()
+                found = pool.submit(timed, name, contender, options.stops, options.override, options.at_once).result()
             rounded = json.loads(json.dumps(found), parse_float=lambda text: round(float(text), 2))
             print(f"{name:18} {contender:8} {rounded}", flush=True)
 

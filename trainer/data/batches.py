@@ -54,7 +54,7 @@ class Stream:
     restarts: bool = True  # a generator does not: it can only go on
     replays: bool = False  # every pass is the same dataset, whose order depends on how often it was iterated
     hooks: EpochHooks | None = None
-    source: UserData = None  # the user's dataset or generator, if it is one
+    source: UserData = None  # the user's dataset, or the arguments of their generator
     reads_ahead: bool = True  # batches may be taken from it in the background, at any time
     in_memory: bool = False  # so a pass is cheap, and opening one changes nothing
     sharded: bool = False  # a batch holds this worker's rows alone

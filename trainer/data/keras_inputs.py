@@ -2,9 +2,12 @@
 
 import inspect
 import itertools
+import os
 import random
+import types
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from trainer.aliases import UserData
@@ -20,16 +23,27 @@ def adapted(x: UserData, shuffle: bool = False, **arguments: UserData) -> Batche
     if any(getattr(leaf, "shape", (1,))[:1] == (0,) for leaf in leaves):
         raise BadInput("The data has no rows.")
     reorders = isinstance(x, keras.utils.PyDataset) and x.num_batches is not None
+    source = _arguments_of(x) if inspect.isgenerator(x) else x  # before Keras's adapter starts it
     with on_host():
         adapter = keras_private.data_adapter(x, shuffle=shuffle and (reorders or bool(leaves)), **arguments)
         packed, batch_size = keras_private.array_inputs(adapter) or (None, 0)
         if batch_size and not any(isinstance(leaf, tf.SparseTensor) for leaf in keras.tree.flatten(packed)):
             return Arrays.of(packed, batch_size, shuffle, copy=True)  # as Keras does, so later edits are not seen
         stream = _stream(x, adapter)
+    stream.source = source
     # A PyDataset's workers stop between epochs, and a read at that moment fails if the pass is not over.
     threaded = isinstance(x, keras.utils.PyDataset) and (x.workers > 1 or x.use_multiprocessing)
     stream.reads_ahead = not (threaded and (arguments.get("steps_per_epoch") or stream.steps is None))
     return stream
+
+
+def _arguments_of(generator: UserData) -> types.SimpleNamespace:
+    """The arrays and paths that it was called with, if it has yet to start."""
+    is_new = inspect.getgeneratorstate(generator) == inspect.GEN_CREATED
+    given = inspect.getgeneratorlocals(generator) if is_new else {}
+    return types.SimpleNamespace(
+        **{name: one for name, one in given.items() if isinstance(one, np.ndarray | str | os.PathLike)}
+    )
 
 
 def _stream(x: UserData, adapter: keras_private.DataAdapter) -> Stream:
@@ -46,7 +60,6 @@ def _stream(x: UserData, adapter: keras_private.DataAdapter) -> Stream:
         restarts=not inspect.isgenerator(x),
         replays=isinstance(x, tf.data.Dataset),
         hooks=_AdapterHooks(adapter),
-        source=x,
     )
 
 

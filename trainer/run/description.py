@@ -104,9 +104,7 @@ def _of_batches(batches: Batches) -> str | None:
     source = batches.source
     if isinstance(source, tf.data.Dataset):
         return attributes.digest(list(map(_of_stage, _stages(source))))
-    if inspect.isgenerator(source):
-        return None
-    return source and attributes.digest(attributes.public(source), in_any_order=True)
+    return None if source is None else attributes.digest(attributes.public(source), in_any_order=True)
 
 
 def _stages(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
