@@ -1,4 +1,4 @@
-"""Measures what is around the step: whole runs, accuracy, logging, long runs and large arrays.
+"""Measures what is around the step: accuracy, logging, long runs and large arrays.
 
 Each check runs in a process and a folder of its own. Name some checks, or none for all.
 """
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from measuring import command, python, timed
+from measuring import command, timed
 from models import WORKLOADS
 
 HERE = Path(__file__).resolve().parent
@@ -32,38 +32,6 @@ def mlp_model(input_shape):
 
 def mlp_data():
     return MLP.data(), None
-
-
-def whole_run(name: str, epochs: int, ours: bool) -> None:
-    import trainer
-
-    workload = WORKLOADS[name]
-    model, data = workload.compiled(), workload.data()
-    train = trainer.fit if ours else type(model).fit
-    seconds = timed(train, model, *data, batch_size=workload.batch_size, epochs=epochs, verbose=0)
-    Path("seconds").write_text(str(seconds))
-    os._exit(0)
-
-
-def _end_to_end(lengths: dict[str, int]) -> None:
-    for name, epochs in lengths.items():
-        seconds = []
-        for ours in (False, True):
-            python("-c", f"import costs; costs.whole_run({name!r}, {epochs}, {ours})")
-            seconds.append(float(Path("seconds").read_text()))
-        print(f"{name}, {epochs} epochs: Model.fit {seconds[0]:.1f} s, trainer.fit {seconds[1]:.1f} s", flush=True)
-
-
-@check
-def short_runs():
-    """About 10 s of `Model.fit`, with tuning and a cold cache."""
-    _end_to_end({"mlp": 8, "convnet": 8, "resnet20": 5, "transformer": 5, "lstm": 9})
-
-
-@check
-def long_run():
-    """About 5 minutes of `Model.fit`."""
-    _end_to_end({"transformer": 240})
 
 
 @check
