@@ -227,6 +227,16 @@ class Steering(callbacks.Callback):
         self.by_epoch[epoch] = (self.batches, np.float32(logs["loss"]))
 
 
+def test_a_model_that_is_refused_keeps_none_of_what_the_other_run_s_hooks_had_set():
+    overrides = [*GRAPH, "run_dir=run", "checkpoint.every_steps=5"]
+    with pytest.raises(RuntimeError, match="crash"):
+        fit(net(), Rows(0), epochs=4, callbacks=[Steering(0.5), Crash(1)], overrides=overrides)
+    other = net(skip=True)
+    with pytest.raises(trainer.BadInput, match="model"):
+        fit(other, Rows(0), epochs=4, callbacks=[Steering(0.5), Crash(None)], overrides=overrides)
+    assert (other.trainable_weights, other.optimizer.weight_decay) == (other.weights, 0.004)
+
+
 @pytest.mark.parametrize("every", [7, 5])
 def test_callbacks_and_a_data_set_keep_their_state_wherever_they_stand_and_no_hook_runs_twice(every):
     def train(run, crash_at=None, order=1):

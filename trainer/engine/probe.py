@@ -18,8 +18,8 @@ from trainer.data.batches import map_present
 from trainer.engine import fingerprint, flops
 from trainer.engine.returned import flattened
 from trainer.engine.variables import (
+    all_optimizers,
     held_variables,
-    inner_optimizers,
     optimizers_of,
     preserved,
     recurrent_states,
@@ -115,9 +115,8 @@ def _step(model: keras.Model, training: bool, batch: Batch) -> tuple[dict[str, N
     if has_own(model, method):
         strategy = model.distribute_strategy
         gradients: list[tf.Tensor] = []
-        every = optimizers_of(model) + inner_optimizers(model)
         # Keras's own optimizers hold no surprises, and are half the work of a trace.
-        with _only_building([one for one in every if not is_users(one)], gradients):
+        with _only_building([one for one in all_optimizers(model) if not is_users(one)], gradients):
             logs = strategy.experimental_local_results(strategy.run(getattr(model, method), args=(batch,)))[0]
         return flattened(logs or {}), [one for one in gradients if one.graph is tf.compat.v1.get_default_graph()]
     x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
@@ -176,7 +175,7 @@ def _build_for_eager_steps(model: keras.Model, sample: Batch) -> Probe:
                 keras_private.call_model(model, keras.utils.unpack_x_y_sample_weight(sample)[0], training=False)
             held += model.non_trainable_variables
         stack.enter_context(preserved(held))
-        stack.enter_context(_only_building(optimizers_of(model) + inner_optimizers(model), []))
+        stack.enter_context(_only_building(all_optimizers(model), []))
         returned, _ = Compiler(model, Plan(run_eagerly=True)).entry(functools.partial(_step, model, True))(sample)
     for layer in unbuilt:
         if getattr(layer, "stateful", False):

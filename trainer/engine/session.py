@@ -16,7 +16,7 @@ from trainer.engine import identity, probe
 from trainer.engine.program import Program
 from trainer.engine.replicas import replicate
 from trainer.engine.state import State
-from trainer.engine.variables import inner_optimizers, optimizers_of, preserved, silenced
+from trainer.engine.variables import all_optimizers, preserved, silenced
 from trainer.errors import BadInput
 from trainer.feeds import ArrayFeed, Feed
 from trainer.internals import keras_private, tf_private
@@ -142,9 +142,7 @@ def _key(model: keras.Model, feed: Feed, config: Config) -> tuple:
 
 def _settings(model: keras.Model) -> tuple:
     """What a trace of the update depends on, and a probe does not show."""
-    return [id(weight) for weight in model.trainable_weights], identity.of_optimizers(
-        optimizers_of(model) + inner_optimizers(model)
-    )
+    return [id(weight) for weight in model.trainable_weights], identity.of_optimizers(all_optimizers(model))
 
 
 def _accumulation(config: Config, model: keras.Model) -> int:

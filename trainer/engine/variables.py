@@ -31,6 +31,14 @@ def inner_optimizers(model: keras.Model) -> list[keras.Optimizer]:
     return distinct([one for one in found if id(one) not in own])
 
 
+def all_optimizers(model: keras.Model) -> list[keras.Optimizer]:
+    return optimizers_of(model) + inner_optimizers(model)
+
+
+def wraps_others(optimizer: keras.Optimizer) -> bool:
+    return hasattr(optimizer, "inner_optimizer") or hasattr(optimizer, "optimizers")
+
+
 def held_variables(owners: Sequence[object]) -> list[tf.Variable]:
     """Plain TensorFlow variables and generators' states among their attributes."""
     held = [value for owner in owners for value in vars(owner).values()]

@@ -12,7 +12,7 @@ from trainer.config.schema import Config
 from trainer.data.batches import Arrays, Batches, leaves_of
 from trainer.engine import fingerprint, identity, probe
 from trainer.engine.prepared import Prepared
-from trainer.engine.variables import inner_optimizers, optimizers_of
+from trainer.engine.variables import all_optimizers, optimizers_of, wraps_others
 from trainer.internals import keras_private, tf_private
 from trainer.run import attributes
 from trainer.run.job import Job
@@ -27,7 +27,7 @@ def learning_rates(model: keras.Model) -> list[Json]:
 
     def of(optimizer: keras.Optimizer) -> Json:
         source = keras_private.learning_rate_source(optimizer)
-        if source is None or hasattr(optimizer, "inner_optimizer") or hasattr(optimizer, "optimizers"):
+        if source is None or wraps_others(optimizer):
             return None
         if isinstance(source, keras.Variable):
             return float(source.numpy())
@@ -38,16 +38,16 @@ def learning_rates(model: keras.Model) -> list[Json]:
 
 def of_call(config: Config, job: Job) -> Record:
     """Before any hook has run. On the command line, the config says all but what the files hold."""
-    model, optimizers = job.model, optimizers_of(job.model)
+    model = job.model
     described = {
-        "optimizer": identity.of_optimizers(optimizers),
+        "optimizer": identity.of_optimizers(optimizers_of(model)),
         "learning rate": learning_rates(model),
         "data set": _of_batches(job.train),
         "validation set": job.validation and _of_batches(job.validation),
     }
     if config.model:
         return described
-    every, length = optimizers + inner_optimizers(model), job.length
+    every, length = all_optimizers(model), job.length
     sources = [keras_private.learning_rate_source(one) for one in every]
     steering = (keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau)
     schedules = [_arguments(one) for one in job.callbacks if isinstance(one, steering)]

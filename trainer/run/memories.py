@@ -4,13 +4,14 @@ import os
 import types
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import keras
 import tensorflow as tf
 
 from trainer.aliases import Record
 from trainer.engine import identity
-from trainer.engine.variables import inner_optimizers, optimizers_of
+from trainer.engine.variables import all_optimizers
 from trainer.internals import keras_private
 from trainer.internals.patching import patched
 from trainer.models.hooks import is_users
@@ -119,7 +120,7 @@ class HookedSettings:
     """What hooks had changed in layers and optimizers when the step was traced. A resumed run skips those hooks."""
 
     def __init__(self, model: keras.Model) -> None:
-        self._owners = [*keras_private.layers_of(model), *optimizers_of(model), *inner_optimizers(model)]
+        self._owners = [*keras_private.layers_of(model), *all_optimizers(model)]
         self._before = list(map(self._settings, self._owners))
 
     @staticmethod
@@ -135,9 +136,17 @@ class HookedSettings:
             if before.get(name, value) != value
         ]
 
-    def apply(self, changes: list[tuple[int, str, object]]) -> None:
-        for place, name, value in changes:
-            if place < len(self._owners) and name == "trainable":
-                keras_private.set_trainable(self._owners[place], bool(value))
-            elif place < len(self._owners):
-                vars(self._owners[place])[name] = value
+    @contextmanager
+    def applied_unless_refused(self, changes: list[tuple[int, str, object]]) -> Iterator[None]:
+        """Only the step that is traced with them shows whether they are this run's."""
+        with ExitStack() as undo:
+            for place, name, value in (one for one in changes if one[0] < len(self._owners)):
+                owner: Any = self._owners[place]
+                if name == "trainable":
+                    undo.callback(keras_private.set_trainable, owner, owner.trainable)
+                    keras_private.set_trainable(owner, bool(value))
+                elif name in vars(owner):
+                    undo.callback(vars(owner).__setitem__, name, vars(owner)[name])
+                    vars(owner)[name] = value
+            yield
+            undo.pop_all()

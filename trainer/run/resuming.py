@@ -68,9 +68,9 @@ class Keeper:
         if checkpoint is None:
             return
         record = checkpoint.record
-        self._hooked.apply(record.get("hooked", []))
-        self.trace()
-        self._check_fits(checkpoint)
+        with self._hooked.applied_unless_refused(record.get("hooked", [])):
+            self.trace()
+            self._check_fits(checkpoint)
         for name, variable in _named(loop.ready.session.state).items():
             if name in checkpoint.tensors:
                 variable.assign(checkpoint.tensors.pop(name))
