@@ -88,10 +88,11 @@ def test_a_dealer_gives_each_hand_its_turn():
     assert [[int(next(hand)) for hand in hands] for _ in range(2)] == [[0, 1], [2, 3]]
 
 
-def test_weights_can_be_made_without_running_the_model():
-    model = keras.Sequential([layers.Dense(2)])
-    keras_private.build_symbolically(model, tf.ones((4, 3)), training=False)
-    assert model.get_weights()[0].shape == (3, 2)
+def test_adam_s_moments_are_found_by_their_weight():
+    model = classifier(optimizer=keras.optimizers.Adam(beta_1=0.5, beta_2=0.75))
+    model.optimizer.apply([tf.fill(one.shape, 2.0 * n) for n, one in enumerate(model.weights)], model.weights)
+    mean, square = keras_private.adam_moments(model.optimizer, model.weights[3].value)
+    assert (mean.numpy().tolist(), square.numpy().tolist()) == ([3] * 3, [9] * 3)
 
 
 def test_keras_s_fit_can_be_replaced_for_one_who_holds_it_already():
@@ -117,6 +118,11 @@ def test_what_an_optimizer_and_a_layer_keep_to_themselves():
     keras_private.set_trainable(model.layers[0], False)
     assert (model.layers[0].trainable, len(model.trainable_weights)) == (False, 2)
     assert seeded(keras_private.global_seed, 7) == 7
+
+
+def test_constants_and_static_shapes_are_folded():
+    graph = tf_private.graph_of(lambda x: [tf.reduce_all(tf.shape(x) < 3), tf.reduce_all(x < 3)], tf.TensorSpec([2, 3]))
+    assert [tf_private.folded(op.outputs[0]) for op in graph.get_operations() if op.type == "All"] == [False, None]
 
 
 def test_a_graph_shows_its_branches_and_variables_and_a_dataset_its_stages():

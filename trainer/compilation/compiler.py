@@ -1,6 +1,7 @@
 """The one place where plain functions and a plan become compiled functions."""
 
 import functools
+import gc
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -116,11 +117,13 @@ class Entry:
 
     def trace(self, *arguments: Nest) -> tf.types.experimental.ConcreteFunction:
         """The concrete function, without running it."""
-        return self._with_autograph_if_needed(lambda: self.function.get_concrete_function(*arguments))
+        with _collecting_no_garbage():
+            return self._with_autograph_if_needed(lambda: self.function.get_concrete_function(*arguments))
 
     def graph(self, *specs: Nest) -> tf.Graph:
         """One trace that is only looked at."""
-        return self._with_autograph_if_needed(lambda: tf_private.graph_of(self._traced, *specs))
+        with _collecting_no_garbage():
+            return self._with_autograph_if_needed(lambda: tf_private.graph_of(self._traced, *specs))
 
     def _with_autograph_if_needed(self, attempt: Callable) -> Nest:
         """Converting is slow and most models do without, so it waits for a trace to fail. That ran no op yet."""
@@ -138,6 +141,18 @@ class Entry:
                 raise
         self.compiler.autograph = True
         return self._with_autograph_if_needed(attempt)
+
+
+@contextmanager
+def _collecting_no_garbage() -> Iterator[None]:
+    """A trace makes so many lasting objects that Python would walk all of TensorFlow's, and free next to nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _with_wide_ids(call: Callable, inputs: tf.Tensor, *more: object, **named: object) -> tf.Tensor:

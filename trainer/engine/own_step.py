@@ -1,22 +1,26 @@
 """A model's own `train_step` or `test_step`, in the place of ours."""
 
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from trainer.aliases import Batch
+from trainer.aliases import Batch, Nest
 from trainer.compilation.compiler import Compiler
 from trainer.data.batches import leaves_of
-from trainer.engine import gradient_sample, slices
+from trainer.engine import fused_adam, gradient_sample, slices
 from trainer.engine.replicas import OneReplica
 from trainer.engine.returned import Returned, flattened, is_number
 from trainer.engine.shares import Gradient
 from trainer.engine.step import Step
-from trainer.engine.variables import distinct, inner_optimizers
+from trainer.engine.variables import all_optimizers, wraps_others
 from trainer.feeds import Feed
 from trainer.feeds.resident import narrowed
 from trainer.feeds.shards import Shard
+from trainer.internals.patching import patched
 
 
 def losses_in(logs: dict[str, Any]) -> list[tf.Tensor]:
@@ -40,7 +44,7 @@ class OwnStep(Step):
                 return self._run_whole[replica](shard.batch)
             return self.whole(shard.own_rows(), replica)
 
-        with slices.summed_by(self.state.optimizers if self.replicas.count > 1 else []):
+        with _intercepted(self.state.optimizers if self.replicas.count > 1 else []):
             return self.replicas.each_in_lockstep(work, shards)[0]
 
     def whole(self, batch: Batch, replica: int = 0) -> tf.Tensor:
@@ -55,8 +59,8 @@ class OwnStep(Step):
                 applied.update(zip(map(id, weights), gradients, strict=True))
 
         # Replicas are traced in threads that take turns, so one must not take the others' patches away.
-        optimizers = distinct(self.state.optimizers + inner_optimizers(self.model)) if self.replicas.count == 1 else []
-        with self._clustering(), slices.summed_by(optimizers, note):
+        optimizers = all_optimizers(self.model) if self.replicas.count == 1 else []
+        with self._clustering(), _intercepted(optimizers, note):
             logs = (self.model.train_step if self.training else self.model.test_step)(narrowed(batch, self._spec)) or {}
         all_hold = self.checks.since(mark)
         if self.replicas.count > 1:
@@ -70,6 +74,25 @@ class OwnStep(Step):
             gradients = [applied.get(id(weight)) for weight in self.model.trainable_weights]
             gradient_sample.record(self.state.gradient_sample, loss, gradients)
         return self.update.count(tf.math.is_finite(loss) & (True if all_hold is None else all_hold))
+
+
+@contextmanager
+def _intercepted(optimizers: Iterable[keras.Optimizer], note: Callable | None = None) -> Iterator[None]:
+    """They update as they would in our step. `note(gradients, weights)` sees what they apply."""
+
+    def apply(optimizer: keras.Optimizer, original: Callable, grads: Nest, trainable_variables: Nest = None) -> Nest:
+        grads = [slices.summed(gradient, optimizer) for gradient in grads]
+        weights = None if trainable_variables is None else list(trainable_variables)
+        if note and weights:
+            note(grads, weights)
+        with fused_adam.for_one_update(optimizer):
+            return original(grads, weights)
+
+    with ExitStack() as stack:
+        for optimizer in optimizers:
+            if not wraps_others(optimizer):
+                stack.enter_context(patched(optimizer, apply=functools.partial(apply, optimizer, optimizer.apply)))
+        yield
 
 
 def _mean_over_replicas(value: Any) -> Any:

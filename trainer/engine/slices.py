@@ -3,16 +3,10 @@
 Keras on TensorFlow leaves them apart, so that Adam sees `a**2 + b**2` where the gradient's square is `(a + b)**2`.
 """
 
-import functools
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-
 import keras
 import tensorflow as tf
 
-from trainer.aliases import Nest
 from trainer.engine.shares import Gradient
-from trainer.internals.patching import patched
 from trainer.models.hooks import is_users
 
 
@@ -31,21 +25,3 @@ def summed(gradient: Gradient, optimizer: keras.Optimizer) -> Gradient:
     return tf.math.unsorted_segment_sum(
         gradient.values, gradient.indices, (gradient.dense_shape if shape is None else shape)[0]
     )
-
-
-@contextmanager
-def summed_by(optimizers: Iterable[keras.Optimizer], note: Callable | None = None) -> Iterator[None]:
-    """For a model's own step, which calls its optimizers itself. `note(gradients, weights)` sees what they apply."""
-
-    def apply(optimizer: keras.Optimizer, original: Callable, grads: Nest, trainable_variables: Nest = None) -> Nest:
-        grads = [summed(gradient, optimizer) for gradient in grads]
-        weights = None if trainable_variables is None else list(trainable_variables)
-        if note and weights:
-            note(grads, weights)
-        return original(grads, weights)
-
-    with ExitStack() as stack:
-        for optimizer in optimizers:
-            if not (hasattr(optimizer, "inner_optimizer") or hasattr(optimizer, "optimizers")):
-                stack.enter_context(patched(optimizer, apply=functools.partial(apply, optimizer, optimizer.apply)))
-        yield

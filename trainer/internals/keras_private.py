@@ -8,7 +8,6 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src import backend
 from keras.src.backend.tensorflow import random as backend_random
 from keras.src.backend.tensorflow import rnn
 from keras.src.backend.tensorflow.trainer import Trainer
@@ -78,6 +77,12 @@ def decay_exclusions(optimizer: keras.Optimizer, weights: Iterable[keras.Variabl
     return [pattern and sorted(pattern.pattern.split("|")), places]
 
 
+def adam_moments(adam: keras.optimizers.Adam, weight: tf.Variable) -> tuple[tf.Variable, tf.Variable]:
+    """The running means of a weight's gradient and of its square."""
+    index = adam._get_variable_index(weight)
+    return adam._momentums[index].value, adam._velocities[index].value
+
+
 def set_trainable(layer: keras.Layer, trainable: bool) -> None:
     """Of this layer and its own weights. The public attribute also sets every layer inside it."""
     layer._trainable = trainable
@@ -120,15 +125,6 @@ def with_policy(layer: keras.Layer, policy: str) -> AbstractContextManager:
 
 def call_model(model: keras.Model, x: Nest, training: bool) -> Nest:
     return model(x, training=training) if model._call_has_training_arg else model(x)
-
-
-def build_symbolically(model: keras.Model, x: Nest, training: bool) -> None:
-    """Makes the weights that a call on `x` would, without computing anything."""
-    backend.compute_output_spec(call_model, model, keras.tree.map_structure(_symbolic, x), training)
-
-
-def _symbolic(tensor: tf.Tensor) -> Nest:
-    return keras.KerasTensor(tensor.shape, tensor.dtype.name) if isinstance(tensor, tf.Tensor) else tensor
 
 
 def picks_cudnn(layer: keras.layers.LSTM | keras.layers.GRU) -> bool:

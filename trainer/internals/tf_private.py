@@ -16,7 +16,7 @@ from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.data.ops import multi_device_iterator_ops
 from tensorflow.python.eager import context, record
 from tensorflow.python.framework import config as tf_config
-from tensorflow.python.framework import func_graph, ops
+from tensorflow.python.framework import func_graph, ops, tensor_util
 from tensorflow.python.grappler import tf_optimizer
 from tensorflow.python.ops import gen_logging_ops, gen_stateless_random_ops_v2, handle_data_util
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
@@ -49,6 +49,12 @@ def own_collective_group(number: int) -> AbstractContextManager:
 def graph_of(function: Callable, *specs: Nest) -> tf.Graph:
     """One trace, to look at. A `tf.function` would trace twice if variables are made, and keep their initialisers."""
     return func_graph.func_graph_from_py_func("probe", function, specs, {}, add_control_dependencies=False)
+
+
+def folded(tensor: tf.Tensor) -> object:
+    """Its value, if constants and static shapes decide it. `tf.get_static_value` knows only a few ops."""
+    value = tensor_util.try_evaluate_constant(tensor)
+    return None if value is None else value.tolist()
 
 
 def called_graphs(op: tf.Operation) -> list[tf.Graph]:
