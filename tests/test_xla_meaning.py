@@ -100,6 +100,10 @@ def in_a_branch(x):
     return tf.cond(tf.reduce_sum(x) > 0, lambda: x + ops.take(TABLE, bad_row(x)), lambda: x)
 
 
+def past_the_end_in_a_rare_branch(x):
+    return tf.cond(tf.reduce_sum(x) > 1e6, lambda: x + tf.gather(x, [6], axis=1), lambda: x + tf.gather(x, [5], axis=1))
+
+
 def own_stateful_draw(x):
     return x + tf.random.normal(tf.shape(x))
 
@@ -112,6 +116,7 @@ def truncated(x):
     ("function", "lost"),
     [
         (in_a_branch, "the check of the op GatherV2 in layer first"),
+        (past_the_end_in_a_rare_branch, "the check of the op GatherV2 in layer first"),
         (own_stateful_draw, "the op RandomStandardNormal in layer first"),
         (truncated, "the random numbers of the op StatelessTruncatedNormalV2 in layer first"),
     ],
@@ -124,6 +129,11 @@ def test_auto_stays_out_of_xla_and_a_pinned_plan_names_what_it_loses(clock, caps
     with pytest.warns(UserWarning, match=lost):
         fit(with_first(function), X, Y, overrides=[*XLA, "run_dir=run"])
     assert lost in summary("run")["effective"]["dropped"][0]
+
+
+def test_a_constant_index_within_range_keeps_no_branch_out_of_xla():
+    model = with_first(lambda x: tf.cond(tf.reduce_sum(x) > 0, lambda: x + tf.gather(x, [5], axis=1), lambda: x))
+    assert probe.trace(model, probe.spec_of((tf.constant(X), tf.constant(Y)))).hazards == Hazards()
 
 
 def test_a_deterministic_run_refuses_a_plan_that_ignores_a_seed():

@@ -9,6 +9,7 @@ from trainer.compilation import draws, preconditions
 from trainer.compilation.blockers import layer_of
 from trainer.compilation.legality import Hazards
 from trainer.compilation.operations import CALLERS, Found, walk
+from trainer.internals import tf_private
 
 UPDATE_SCOPE = "update"
 # TensorFlow calls these stateful, but they touch nothing except variables, which can be put back.
@@ -67,9 +68,14 @@ def _check_is_lost(found: Found, in_update: bool) -> bool:
     needed = preconditions.of(found.op)
     if needed is None or (needed.holds and not found.callers and not in_update):
         return False
-    # What is the same for every batch has failed in the graph that a run starts on.
     checked = found.op.inputs[1:2] if needed.fault == preconditions.BAD_INDEX else found.op.inputs
-    return found.op.type == "ScatterNd" or any(map(preconditions.depends_on_data, checked))
+    if found.op.type == "ScatterNd" or any(map(preconditions.depends_on_data, checked)):
+        return True
+    if needed.holds is None:  # XLA checks a constant slice while it compiles
+        return False
+    # A check of constants loses nothing unless it fails.
+    with found.op.graph.as_default():
+        return tf_private.folded(needed.holds()) is False
 
 
 def is_gradient(op_name: str) -> bool:
