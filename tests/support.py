@@ -13,7 +13,7 @@ from keras import layers
 import trainer
 from trainer.config.loading import compose
 from trainer.data.keras_inputs import adapted
-from trainer.devices import select
+from trainer.devices import memory, select
 from trainer.engine.progress import RunLength
 from trainer.run.job import Job, prepare
 from trainer.tuning.standings import Standings
@@ -144,6 +144,7 @@ class Clock:
     def __init__(self, monkeypatch):
         self.ms = {None: 100.0, "update": 80.0, "step": 60.0, "block": 50.0}
         self.by_plan, self.passed, self.ran = lambda plan: 1, 3600.0, []
+        self.peaks = iter([])  # of the process's memory, whenever that is asked
         observe, can_afford = Tuner.observe, Standings.can_afford
 
         def observed(tuner, program, block, short):
@@ -151,6 +152,7 @@ class Clock:
             seconds = block.steps * self.ms[program.plan.xla_reach] * self.by_plan(program.plan) / 1e3
             observe(tuner, program, block if block.compiled else replace(block, seconds=seconds), short)
 
+        monkeypatch.setattr(memory, "peak", lambda: next(self.peaks, 1000))
         monkeypatch.setattr(Tuner, "observe", observed)
         monkeypatch.setattr(Standings, "can_afford", lambda one, seconds, _: can_afford(one, seconds, self.passed))
 

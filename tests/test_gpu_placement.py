@@ -13,6 +13,7 @@ from trainer.devices import watchdog
 from trainer.feeds import ArrayFeed, StreamFeed
 from trainer.tuning.checking import Checker
 from trainer.tuning.layer_check import check_layers
+from trainer.tuning.trials import Trial
 
 
 def peak_mb(gpu=0):
@@ -175,7 +176,9 @@ def test_building_and_checking_take_a_few_rows(built):
     assert peak_mb() < 48
     assert check_layers(ready, Plan(xla_reach="step", rewrites=("fused_layer_norm",))) == []
     assert len(ready.session.checked - ready.session.unfit.keys()) == 1
-    assert Checker(ready).deviation(Plan(xla_reach="step"), Plan()) < 1e-4
+    trial = Trial(Plan(xla_reach="step"))
+    Checker(ready).check(trial, Plan())
+    assert trial.deviation < 1e-4
 
 
 @pytest.mark.gpus(1)

@@ -15,15 +15,23 @@ from support import *
 
 from trainer.compilation import rewrites
 from trainer.compilation.plan import Plan
-from trainer.devices import hardware, memory
+from trainer.devices import freed_memory, hardware, memory
 from trainer.engine.program import Program
 from trainer.engine.step import Step
+from trainer.tuning import survey
 from trainer.tuning.checking import Checker
+from trainer.tuning.duel import Duel
 from trainer.tuning.standings import Standings
 from trainer.tuning.trials import Trial
 
 LONG = 10**8
 NO_REWRITES = ["compile.rewrites=false"]
+
+
+class TwoFaced(layers.Layer):
+    def call(self, x):
+        compiled = tf.__internal__.get_enclosing_xla_context() is not None
+        return 0.5 * x + 0.5 * tf.stop_gradient(x) if compiled else x
 
 
 def stop_after(epochs):
@@ -81,6 +89,19 @@ def test_other_code_in_the_same_structure_is_not_remembered(clock):
     assert tuned(classifier(layers.Lambda(lambda x: x * 3)), NO_REWRITES).how == "guessed"
 
 
+def test_sequences_of_any_length_are_remembered_by_the_model_s_code_too(clock):
+    def how(function):
+        stack = [layers.Lambda(function), layers.Dropout(0.1), layers.GlobalAveragePooling1D(), layers.Dense(1)]
+        model = keras.Sequential([keras.Input((None, 2)), *stack])
+        model.compile("sgd", "mse")
+        data = tf.data.Dataset.range(1, 9).map(lambda n: (tf.ones([2, n, 2]), tf.ones([2])))
+        return tuned(model, data=(data,), batch_size=None, epochs=9).how
+
+    assert how(lambda x: x * 2) == "measured"
+    clock.passed = 0.0
+    assert [how(lambda x: x * 2), how(lambda x: x * 3)] == ["remembered", "guessed"]
+
+
 @pytest.mark.parametrize(
     "damage", ["{", "[]", {"leader": {"xla_reach": "warp"}}, {"pays_after": "soon"}, {"beaten": 3}], ids=str
 )
@@ -107,6 +128,51 @@ def test_no_plan_is_tried_when_memory_is_short(clock, monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=10**8))
     found = tuned(classifier())
     assert (found.how, len(found.trials), "memory" in found.notes[0]) == ("guessed", 1, True)
+
+
+@pytest.mark.parametrize(
+    ("graph_ms", "peaks", "tried", "leaves_some"),
+    [(10.0, [1000, 1180], 1, True), (10.0, [1000, 1400], 2, False), (100.0, [1000, 1180, 1390], 2, True)],
+    ids=["large", "small", "xla leads"],
+)
+def test_plans_that_would_add_a_fifth_to_the_peak_are_left_to_the_next_run(clock, graph_ms, peaks, tried, leaves_some):
+    clock.ms[None], clock.peaks = graph_ms, iter(peaks + peaks[-1:] * 9)
+    clock.by_plan = lambda plan: 0.5 if plan.rewrites else 1
+    first = tuned(classifier(layers.LayerNormalization()), epochs=60)
+    assert sum(plan.jit_compile for plan in first.trials) == tried
+    assert any(plan.rewrites and not plan.jit_compile for plan in first.trials)
+    assert any("left to the next run" in note for note in first.notes) == leaves_some
+    clock.peaks = iter([])
+    second = tuned(classifier(layers.LayerNormalization()), epochs=60)
+    assert any(plan.jit_compile for plan in second.trials.keys() - first.trials.keys()) == leaves_some
+
+
+def test_the_pool_s_idle_pages_go_back_to_the_system_and_live_tensors_stay_whole(monkeypatch):
+    monkeypatch.setattr(freed_memory, "WORTH_RELEASING", 0.01)
+    freed_memory.release_tensor_pool()
+    tensors = [tf.fill([2**20 + n], float(n)) for n in range(60)]
+    kept = tensors[::10]
+    tensors.clear()
+    before = memory.held()
+    assert freed_memory.release_tensor_pool()
+    assert before - memory.held() > 0.6 * 54 * 4 * 2**20
+    assert [np.unique(one).tolist() for one in kept] == [[n] for n in range(0, 60, 10)]
+    assert not freed_memory.release_tensor_pool()
+
+
+def test_a_step_that_had_to_fetch_its_memory_is_not_timed():
+    duel = Duel(Trial(Plan(), step_ms=100.0), Trial(Plan(xla_reach="step")))
+    duel.note(1, 0.09, compiled=False)
+    duel.is_cold = True
+    assert duel.block_seconds == 0
+    duel.note(1, 5.0, compiled=False)
+    duel.note(1, 0.125, compiled=False)
+    assert (duel.leader.step_ms, duel.plan) == (125.0, duel.challenger.plan)
+
+
+def test_a_plan_that_is_timed_in_a_process_of_its_own_is_checked_there():
+    config, ready = prepared(classifier(TwoFaced()))
+    assert survey.time_alone(config.compile, ready, Plan(xla_reach="step")).verdict == "out"
 
 
 @pytest.mark.parametrize(("times_held", "fits"), [(1.8, False), (2.2, True)])
@@ -240,11 +306,6 @@ def test_a_rewrite_whose_gradient_is_a_thousandth_off_never_trains(clock, monkey
 
 
 def test_a_plan_whose_whole_step_differs_never_trains(clock):
-    class TwoFaced(layers.Layer):
-        def call(self, x):
-            compiled = tf.__internal__.get_enclosing_xla_context() is not None
-            return 0.5 * x + 0.5 * tf.stop_gradient(x) if compiled else x
-
     found = tuned(classifier(TwoFaced()), NO_REWRITES)
     assert clock.reaches == {None, "update"}
     assert found.trials[Plan(xla_reach="block")].outcome == "out: its gradients differ from the reference"

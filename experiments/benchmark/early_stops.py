@@ -51,13 +51,14 @@ def timed(name: str, contender: str, stops: list[int], overrides: list[str], at_
     found = {
         "seconds": [ends[stop - 1] + ending for stop in stops],
         "step_ms": min(epochs[-5:]) / workload.steps * 1e3,
-        "peak_mb": [peaks[0], peaks[-1]],  # after one epoch, which is before any tuning, and at the end
+        "peak_mb": [peaks[0], peaks[-1]],  # after one epoch, and at the end
         "settled_after": None,
     }
     if contender == "trainer":
         [kept] = vars(model)["_trainer_session"].standings.values()
         trials = [(str(one.plan), one.compile_seconds, one.step_ms, one.outcome) for one in kept.judged()]
         found |= {"plan": str(kept.leader.plan), "tuning": kept.spent, "trials": trials}
+        found["trial_peaks_mb"] = [peak / 2**20 for peak in kept.peaks]  # before any trial, and after each
         found["settled_after"] = next(end for end, one in zip(ends, epochs, strict=True) if one < 1.15 * min(epochs))
     return found
 

@@ -110,4 +110,4 @@ def _time_alone(config: Config, plan: Plan) -> "Trial":
     with _prepared(config) as ready:
         from trainer.tuning.survey import time_alone
 
-        return time_alone(ready, plan)
+        return time_alone(config.compile, ready, plan)

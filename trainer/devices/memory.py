@@ -1,8 +1,9 @@
-"""How much of the host's memory this process may take."""
+"""How much of the host's memory this process takes, and may take."""
 
-import ctypes
 import math
 import os
+import resource
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,19 +12,22 @@ import psutil
 MEMBERSHIPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
+def held() -> int:
+    """In bytes, as all figures here are."""
+    return psutil.Process().memory_info().rss
+
+
+def peak() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 2**10)
+
+
 def can_double() -> bool:
     """Whether this process could hold twice what it does, also within a container's or a SLURM job's limit."""
-    held = psutil.Process().memory_info().rss
-    return held < min(psutil.virtual_memory().available, limit() - held)
-
-
-def give_back() -> None:
-    """glibc keeps what a compiler has freed, in pieces too small for a tensor. Other C libraries have no such call."""
-    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
+    return held() < min(psutil.virtual_memory().available, limit() - held())
 
 
 def limit() -> float:
-    """In bytes. psutil sees the host alone."""
+    """psutil sees the host alone."""
     return min([*_cgroup_limits(), *_slurm_limits()], default=math.inf)
 
 

@@ -1,7 +1,6 @@
 """What was asked for and what really ran, as `summary.json` holds it."""
 
 import importlib.metadata
-import resource
 import sys
 from dataclasses import asdict
 
@@ -11,7 +10,7 @@ import tensorflow as tf
 from trainer.aliases import Json, Record
 from trainer.compilation import precision
 from trainer.config.schema import Config
-from trainer.devices import Devices, hardware
+from trainer.devices import Devices, hardware, memory
 from trainer.engine.observers import Snapshot
 from trainer.internals import tf_private
 
@@ -26,7 +25,7 @@ def versions() -> dict[str, str]:
 
 
 def peak_host_mb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return memory.peak() / 2**20
 
 
 def peak_device_mb(devices: Devices) -> dict[str, float]:

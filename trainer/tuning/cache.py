@@ -14,7 +14,7 @@ import tensorflow as tf
 from trainer.aliases import Record
 from trainer.config.schema import Config
 from trainer.devices import hardware
-from trainer.engine import identity
+from trainer.engine import identity, probe
 from trainer.engine.prepared import Prepared
 from trainer.storage import files
 
@@ -57,7 +57,9 @@ def _file(config: Config, name: str) -> Path:
 
 def _fingerprint(ready: Prepared) -> str | None:
     """The model's code may have changed where its structure has not."""
-    return ready.session.probe.fingerprint if ready.situation.steady_shapes else None
+    if ready.situation.steady_shapes or not ready.session.probe.graph:
+        return ready.session.probe.fingerprint
+    return probe.trace(ready.model, ready.feed.spec).fingerprint  # the first batch may have any shape
 
 
 def read(config: Config, name: str, ready: Prepared) -> Remembered | None:

@@ -8,9 +8,11 @@ import tensorflow as tf
 
 from trainer.compilation import precision
 from trainer.compilation.plan import Plan
+from trainer.devices import freed_memory
 from trainer.engine.prepared import Prepared
 from trainer.engine.program import Program, Reader
 from trainer.engine.variables import preserved
+from trainer.tuning.trials import Trial, Verdict
 
 # Of the relative error. Rounding flips some ReLUs and maxima, so gradients differ by far more than one rounding does.
 TOLERANCES = {"float32": 0.02, "tf32": 0.1, "16 bits": 0.5}
@@ -39,7 +41,8 @@ class Checker:
     def rehearse(self, program: Program, reader: Reader) -> np.ndarray:
         """The loss and a sample of each gradient, a row each."""
         state, replicas = self._session.state, self._session.replicas
-        with self._session.aside():
+        freed_memory.release_tensor_pool()
+        with self._session.aside(), freed_memory.trimming():
             for copy in replicas.copies(state.loss_scale):
                 copy.assign(LOSS_SCALE)
             program.rehearse(reader)
@@ -48,8 +51,10 @@ class Checker:
     def results(self, plan: Plan) -> np.ndarray:
         return self.rehearse(self._session.program(plan, self._feed), self._feed.rehearsal(1)[0])
 
-    def deviation(self, plan: Plan, reference: Plan) -> float:
-        return self._difference(self.results(reference), self.results(plan))
+    def check(self, trial: Trial, reference: Plan) -> None:
+        trial.deviation = self._difference(self.results(reference), self.results(trial.plan))
+        if not self.allows(trial.plan, reference, trial.deviation):
+            trial.judge(Verdict.WRONG, "its gradients differ from the reference")
 
     def allows(self, plan: Plan, reference: Plan, deviation: float) -> bool:
         own, device = precision.own_precision(self._session.model), self._session.devices.kind

@@ -16,6 +16,7 @@ class Duel:
         self._turns: dict[Plan, list[float]] = {leader.plan: [], challenger.plan: []}
         self._turn, self._steps, self._seconds = challenger, 0, 0.0
         self._has_begun, self._recompiles = False, 0
+        self.is_cold = False  # the next step must fetch its memory anew, so its time says nothing
 
     @property
     def plan(self) -> Plan:
@@ -24,13 +25,16 @@ class Duel:
     @property
     def block_seconds(self) -> float:
         """The challenger starts with one step, since it may be thirty times as slow."""
-        return ROUND_SECONDS * 1.25 if self._has_begun else 0.0
+        return ROUND_SECONDS * 1.25 if self._has_begun and not self.is_cold else 0.0
 
     def note(self, steps: int, seconds: float, compiled: bool) -> None:
         first, self._has_begun = not self._has_begun, True
         if compiled:
             self._recompiles += self._turn is self.challenger
             self.winner = self.leader if self._recompiles > MAX_RECOMPILES else None
+            return
+        if self.is_cold:
+            self.is_cold = False
             return
         if first and self.leader.step_ms and seconds / steps * 1e3 > 2 * HOPELESS * self.leader.step_ms + CALL_MS:
             self.challenger.step_ms, self.winner = seconds / steps * 1e3, self.leader

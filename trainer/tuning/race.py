@@ -60,10 +60,7 @@ class Race:
     def check(self, trial: Trial) -> None:
         """Against the simplest plan that has run."""
         ran = [one.plan for one in self.trials.values() if one.step_ms]
-        reference = min(ran, key=lambda plan: plan.complexity)
-        trial.deviation = self._checker.deviation(trial.plan, reference)
-        if not self._checker.allows(trial.plan, reference, trial.deviation):
-            trial.judge(Verdict.WRONG, "its gradients differ from the reference")
+        self._checker.check(trial, min(ran, key=lambda plan: plan.complexity))
 
     def leader(self) -> Trial:
         return self.winner_among(self.running)

@@ -8,6 +8,8 @@ from trainer.tuning.duel import Duel
 from trainer.tuning.trials import Trial, Verdict
 
 BUDGET_SHARE = 0.1  # of the time that has passed
+MEMORY_SHARE = 0.2  # of the peak without tuning
+LATER_RISE = 0.25  # of the peak by a further plan with XLA, against the first, which also loads XLA
 
 
 @dataclass
@@ -24,6 +26,7 @@ class Standings:
     spent: float = 0.0
     opening_seconds: float = 0.0  # of checking and compiling the plan that the run started on
     steps: int = 0
+    peaks: list[float] = field(default_factory=list)  # of the process's memory, before any trial and after each
     duel: Duel | None = None
     # By whether it is training: the seconds of short batches, or of validation, that the plainest plan has run.
     waited: dict[bool, float] = field(default_factory=lambda: {True: 0.0, False: 0.0})
@@ -32,6 +35,15 @@ class Standings:
 
     def can_afford(self, seconds: float, passed_now: float) -> bool:
         return self.spent + seconds <= BUDGET_SHARE * (self.passed + passed_now)
+
+    def has_room_for_xla(self) -> bool:
+        """TensorFlow never frees what XLA has compiled."""
+        if len(self.peaks) < 2:
+            return True
+        untuned, with_one = self.peaks[:2]
+        # What XLA takes is not tuning's if the leader needs it too. A small model could otherwise try nothing.
+        counts_from = with_one if self.leader.plan.jit_compile or with_one > (1 + MEMORY_SHARE) * untuned else untuned
+        return self.peaks[-1] + LATER_RISE * (with_one - untuned) <= (1 + MEMORY_SHARE) * counts_from
 
     @property
     def beaten(self) -> list[Plan]:

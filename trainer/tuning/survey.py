@@ -5,6 +5,7 @@ from trainer.compilation.space import PlanSpace
 from trainer.config.schema import Compile
 from trainer.devices import hardware
 from trainer.engine.prepared import Prepared
+from trainer.tuning.checking import Checker
 from trainer.tuning.race import Race
 from trainer.tuning.trials import ROUNDS, Trial, Verdict
 
@@ -39,12 +40,13 @@ def _enter(race: Race, space: PlanSpace, plans: list[Plan]) -> None:
             race.enter(plan)
 
 
-def time_alone(ready: Prepared, plan: Plan) -> Trial:
+def time_alone(config: Compile, ready: Prepared, plan: Plan) -> Trial:
+    """In a process with settings of its own, which may change what the plan computes."""
     race = Race(ready)
     trial = race.enter(plan)
     if race.running:
         race.rounds(3 * ROUNDS)
-        race.check(trial)
+        Checker(ready).check(trial, ready.plans(config).cheapest_to_start()[0])
     return trial
 
 

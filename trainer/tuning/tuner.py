@@ -9,7 +9,7 @@ from dataclasses import asdict
 from trainer.aliases import Record
 from trainer.compilation.plan import Plan
 from trainer.config.schema import Config
-from trainer.devices import memory
+from trainer.devices import freed_memory, memory
 from trainer.engine import identity, probe
 from trainer.engine.blocks import Planner
 from trainer.engine.prepared import Prepared
@@ -27,6 +27,7 @@ STEPS_LOST_IN_A_TRIAL = 6  # to the two rehearsals, the check of the layers, and
 EVALUATION_COST = 0.4  # of compiling, against a train step's
 LIKELY_GAIN = 0.3  # of the leader over the plainest plan
 CHANGED = "No other plan is tried, since the model has changed without a new compile, which a new trace would take up."
+NO_ROOM = "Further plans with XLA are left to the next run, so that tuning adds no more than a fifth to the memory."
 
 
 class Tuner(Planner):
@@ -96,8 +97,10 @@ class Tuner(Planner):
             return
         if duel and trial.plan == duel.plan:
             leaders = block.steps * (duel.leader.step_ms or 0.0) / 1e3
-            standings.spent += max(seconds - leaders, 0.0) if trial is duel.challenger else 0.0
+            standings.spent += max(seconds - leaders, 0.0) if trial is duel.challenger or duel.is_cold else 0.0
             duel.note(block.steps, seconds, compiled)
+            if duel.plan != trial.plan:
+                duel.is_cold = bool(self._agreed(freed_memory.release_tensor_pool()))
         elif compiled:
             trial.compile_seconds = trial.compile_seconds or seconds
         elif not duel:
@@ -125,6 +128,7 @@ class Tuner(Planner):
         if self._agreed(not memory.can_double()):
             self._stop_trying("No other plan is tried, since memory is short.")
             return
+        standings.peaks = standings.peaks or [self._agreed(memory.peak())]
         with self._spending():
             if self._traces_as_before():
                 self._admit(Trial(plan), reader)
@@ -136,6 +140,9 @@ class Tuner(Planner):
             self._queue = [*filter(None, [standings.favourite]), *plans]
         done = {*standings.trials, *standings.beaten_before}
         self._queue = [plan for plan in self._queue if plan not in done]
+        if not standings.has_room_for_xla() and any(plan.jit_compile for plan in self._queue):
+            self._queue = [plan for plan in self._queue if not plan.jit_compile]
+            self._note(NO_ROOM)
         return next(iter(self._queue), None)
 
     def _expected_cost(self) -> float:
@@ -185,9 +192,7 @@ class Tuner(Planner):
         with trial.out_on_error([]):
             for line in left_as_written(check_layers(self._ready, trial.plan)):
                 self._note(line)
-            trial.deviation = self._checker.deviation(trial.plan, reference)
-            if not self._checker.allows(trial.plan, reference, trial.deviation):
-                trial.judge(Verdict.WRONG, "its gradients differ from the reference")
+            self._checker.check(trial, reference)
         trial.compile_seconds = self._agreed(time.monotonic() - began)
         if trial.is_running:
             standings.duel = Duel(standings.leader, trial)
@@ -218,7 +223,8 @@ class Tuner(Planner):
     def _after_a_trial(self) -> None:
         self.standings.how = "measured"
         self.session.keep_only(self.plan, self.standings.plainest)
-        memory.give_back()
+        freed_memory.trim()
+        self.standings.peaks.append(self._agreed(memory.peak()))
         self._remember(math.inf)
 
     def _remember(self, stopped_after: float) -> None:

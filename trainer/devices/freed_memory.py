@@ -1,0 +1,65 @@
+"""Hands memory that this process has freed back to the system, so that two plans do not hold theirs at once."""
+
+import ctypes
+import mmap
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.devices import memory
+
+CHUNK = 2**21  # bytes; small enough to fill the pool's gaps
+WORTH_RELEASING = 0.1  # of what the process holds, since the next step must fetch the pages again
+TRIM_SECONDS = 0.2
+
+
+def trim() -> None:
+    """glibc keeps what a compiler has freed, in pieces too small for a tensor. Other C libraries have no such call."""
+    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
+
+
+@contextmanager
+def trimming() -> Iterator[None]:
+    """Around a compilation, whose threads each free into an arena that the others do not use."""
+    done = threading.Event()
+
+    def keep_trimming() -> None:
+        while not done.wait(TRIM_SECONDS):
+            trim()
+
+    thread = threading.Thread(target=keep_trimming, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def release_tensor_pool() -> bool:
+    """Returns whether there was enough to release.
+
+    With oneDNN, TensorFlow keeps freed tensors in a pool that never shrinks, and XLA's one large buffer does not fit
+    the gaps that a graph's tensors leave. So we take those gaps as tensors of our own, and discard their pages.
+    """
+    try:
+        pool = tf.config.experimental.get_memory_info("CPU:0")
+    except ValueError:  # there is no pool
+        return False
+    held, idle = memory.held(), pool["peak"] - pool["current"]
+    if sys.platform != "linux" or idle < WORTH_RELEASING * held:
+        return False
+    madvise, taken = ctypes.CDLL(None).madvise, []
+    with tf.device("CPU:0"):
+        # The pool also has room that was never touched, which may be handed out first.
+        for _ in range(4 * idle // CHUNK):
+            taken.append(tf.raw_ops.Empty(shape=[CHUNK // 4], dtype=tf.float32))
+            first_page = -(-np.from_dlpack(taken[-1]).ctypes.data // mmap.PAGESIZE) * mmap.PAGESIZE
+            madvise(ctypes.c_void_p(first_page), ctypes.c_size_t(CHUNK - mmap.PAGESIZE), mmap.MADV_DONTNEED)
+    taken.clear()
+    tf.config.experimental.reset_memory_stats("CPU:0")
+    return True
