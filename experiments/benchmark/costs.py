@@ -84,6 +84,21 @@ def overheads():
 
 
 @check
+def growing_buffer():
+    """Forty calls of one epoch, in turns, on arrays that grow by 50 rows a call. The first call counts too."""
+    import keras
+
+    import trainer
+
+    data, trains = MLP.data(), {"Model.fit": keras.Model.fit, "trainer.fit": trainer.fit}
+    models, seconds = {name: MLP.compiled() for name in trains}, dict.fromkeys(trains, 0.0)
+    for rows in range(500, 2500, 50):
+        for name, train in trains.items():
+            seconds[name] += timed(train, models[name], *(one[:rows] for one in data), batch_size=64, verbose=0)
+    print(", ".join(f"{name}: {total:.1f} s" for name, total in seconds.items()))
+
+
+@check
 def endurance():
     """200,000 steps with default logging and checkpoints, and resuming early and late."""
     import keras

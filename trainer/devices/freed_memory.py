@@ -5,9 +5,10 @@ import mmap
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
+import psutil
 import tensorflow as tf
 
 from trainer.devices import memory
@@ -54,9 +55,10 @@ def release_tensor_pool() -> bool:
     if sys.platform != "linux" or idle < WORTH_RELEASING * held:
         return False
     madvise, taken = ctypes.CDLL(None).madvise, []
-    with tf.device("CPU:0"):
-        # The pool also has room that was never touched, which may be handed out first.
-        for _ in range(4 * idle // CHUNK):
+    # The pool also has room that was never touched, which may be handed out first. It ends at the machine's memory.
+    wanted = min(4 * idle, psutil.virtual_memory().total // 2)
+    with tf.device("CPU:0"), suppress(tf.errors.ResourceExhaustedError):
+        for _ in range(wanted // CHUNK):
             taken.append(tf.raw_ops.Empty(shape=[CHUNK // 4], dtype=tf.float32))
             first_page = -(-np.from_dlpack(taken[-1]).ctypes.data // mmap.PAGESIZE) * mmap.PAGESIZE
             madvise(ctypes.c_void_p(first_page), ctypes.c_size_t(CHUNK - mmap.PAGESIZE), mmap.MADV_DONTNEED)
