@@ -36,7 +36,7 @@ def pytest_pyfunc_call(pyfuncitem):
     machine = {"STANDIN_GPUS": str(marker.args[0]), "STANDIN_MB": str(marker.kwargs.get("megabytes", 2048))}
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--basetemp", Path("inner").resolve()]
     done = subprocess.run(
-        [*command, pyfuncitem.nodeid],
+        [*command, "--show-capture=stdout", pyfuncitem.nodeid],  # TensorFlow's log would crowd the failure out
         cwd=pyfuncitem.config.rootpath,
         env=os.environ | machine,
         capture_output=True,

@@ -7,6 +7,8 @@ import tensorflow as tf
 from keras import layers
 from support import *
 
+from trainer.engine import blocks
+
 STEPS, BATCH = 400, 8
 PIXELS = np.random.default_rng(0).integers(50, size=(STEPS * BATCH, 61), dtype="uint8")
 FLOATS, LABELS = PIXELS.astype("float32") / 50, PIXELS[:, 0].astype("int32") % 3
@@ -16,6 +18,12 @@ CASES = {
     "embedding": lambda: ([layers.Embedding(50, 4), layers.Flatten()], PIXELS.astype("int32"), LABELS),
     "tf.data": lambda: ([], tf.data.Dataset.from_tensor_slices((FLOATS, LABELS)).batch(BATCH), None),
 }
+
+
+@pytest.fixture(autouse=True)
+def blocks_of_an_epoch(monkeypatch):
+    """Each block copies its results, and a busy machine would cut an epoch into more of them."""
+    monkeypatch.setattr(blocks, "BLOCK_SECONDS", 3600.0)
 
 
 def per_step(case, overrides):
