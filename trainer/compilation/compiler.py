@@ -57,9 +57,8 @@ class Compiler:
         """`rewritten(substitute, ...)` is called in place of each method that the plan rewrites."""
         model, plan, target = self.model, self.plan, self.target
         with ExitStack() as stack:
-            exact = precision.float32_layers(model, plan.keep_float32) if plan.precision else []
             if plan.precision:
-                stack.enter_context(precision.applied(model, plan.precision, exact))
+                stack.enter_context(precision.applied(model, plan.precision, self._float32_layers()))
             if self.autograph:
                 stack.enter_context(control_flow.converted(model, plan.loop_limit if plan.model_in_xla else None))
             if not self.uses_cudnn and (plan.model_in_xla or cudnn.layers_of(model)):
@@ -71,11 +70,17 @@ class Compiler:
                 # A subclass may do more than look ids up.
                 if type(layer).call is keras.layers.Embedding.call:
                     stack.enter_context(patched(layer, call=functools.partial(_with_wide_ids, layer.call)))
-            fitting = rewrites.substitutes(model, plan.rewrites, target, exact)
-            checked = [one for one in fitting if one.key not in self._unfit]
+            checked = [one for one in self.substitutes() if one.key not in self._unfit]
             stack.enter_context(rewrites.applied(checked, rewritten or self._rewritten))
             stack.callback(keras_private.forget_losses, model)
             yield
+
+    def substitutes(self) -> list[rewrites.Substitute]:
+        """One for each rewrite of the plan and each layer that it fits, checked or not."""
+        return rewrites.substitutes(self.model, self.plan.rewrites, self.target, self._float32_layers())
+
+    def _float32_layers(self) -> list[keras.Layer]:
+        return precision.float32_layers(self.model, self.plan.keep_float32) if self.plan.precision else []
 
     def _rewritten(self, substitute: rewrites.Substitute, /, *arguments: object, **named: object) -> object:
         result = substitute(*arguments, **named)

@@ -22,14 +22,15 @@ SEEDED_DRAW = re.compile(r"Stateless(?!If|While|Case).*")
 
 
 def in_graph(graph: tf.Graph, layer_names: set[str]) -> Hazards:
-    effects, stateful_draws, lost = [], [], []
+    effects, seeds, lost, writes_summaries = [], [], [], False
     for found in walk(graph):
         kind, in_update = found.op.type, found.name.startswith(f"{UPDATE_SCOPE}/")
         if _has_side_effect(kind):
             is_draw = bool(UNSEEDED_DRAW.fullmatch(kind))
             effects.append(_place(found, layer_names))
-            stateful_draws += effects[-1:] * is_draw
             lost.append((in_update, f"{'the seed' if is_draw else 'the effect'} of {effects[-1]}"))
+            seeds += [lost[-1][1]] * is_draw
+            writes_summaries |= "Summary" in kind
         elif _draws_otherwise(found.op) or (SEEDED_DRAW.fullmatch(kind) and _is_in_a_function(found)):
             lost.append((in_update, f"the random numbers of {_place(found, layer_names)}"))
         elif _check_is_lost(found, in_update):
@@ -37,9 +38,10 @@ def in_graph(graph: tf.Graph, layer_names: set[str]) -> Hazards:
     in_model, in_update_only = ([what for where, what in lost if where is part] for part in (False, True))
     return Hazards(
         next(iter(effects), None),
-        next(iter(stateful_draws), None),
         tuple(dict.fromkeys(in_model)),
         tuple(dict.fromkeys(in_update_only)),
+        tuple(seeds),
+        writes_summaries,
     )
 
 

@@ -12,12 +12,13 @@ MIXED_ON_GPU, ANY_FAST_PRECISION = "mixed_on_gpu", "auto"
 
 @dataclass(frozen=True)
 class Hazards:
-    """What `hazards.py` finds in a traced step. Each is a phrase that names an op and its layer."""
+    """What `hazards.py` finds in a traced step. Each text is a phrase that names an op and its layer."""
 
     side_effect: str | None = None  # that another run of the step, or another trace, would repeat
-    stateful_draw: str | None = None  # whose seed XLA ignores
     lost_in_model: tuple[str, ...] = ()  # what XLA would drop or change there
     lost_in_update: tuple[str, ...] = ()
+    lost_seeds: tuple[str, ...] = ()  # those of the two that are a stateful draw's
+    writes_summaries: bool = False
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ def check_config(config: Config) -> None:
 def obstacle(plan: Plan, here: Situation) -> str | None:
     """Why this plan cannot run here, and the way round, if that is known without trying."""
     several = here.replicas > 1
+    seed = next((one for one in dropped(plan, here) if one in here.hazards.lost_seeds), None)
     rules: list[tuple[object, str | None]] = [
         (
             plan.loop_in_xla and (several or here.accumulation > 1 or not here.resident),
@@ -107,8 +109,8 @@ def obstacle(plan: Plan, here: Situation) -> str | None:
             "XLA cannot compile a model whose weights are on several devices. Use compile=graph.",
         ),
         (
-            here.deterministic and here.hazards.stateful_draw and any("the seed" in one for one in dropped(plan, here)),
-            f"XLA ignores the seed of {here.hazards.stateful_draw}, so the run cannot be deterministic. "
+            here.deterministic and seed,
+            f"XLA ignores {seed}, so the run cannot be deterministic. "
             "Use compile=graph, or draw with keras.random and a SeedGenerator.",
         ),
         (here.cudnn_refusal and not plan.model_in_xla, here.cudnn_refusal),

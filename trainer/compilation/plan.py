@@ -93,9 +93,12 @@ class Plan:
         """Of two plans that are as fast, the one with less is kept."""
         return (self.precision is not None, [None, *Reach].index(self.xla_reach), bool(self.rewrites))
 
-    def runs_as(self, other: "Plan") -> bool:
+    def as_compiled(self) -> "Plan":
         """How many steps a call runs is an argument, and no part of the compiled program."""
-        return self == other or replace(self, steps_per_execution=other.steps_per_execution) == other
+        return self if self.steps_per_execution is None else replace(self, steps_per_execution=None)
+
+    def runs_as(self, other: "Plan") -> bool:
+        return self.as_compiled() == other.as_compiled()
 
     def per_step(self) -> "Plan":
         """With the model under XLA, and the loop outside it."""

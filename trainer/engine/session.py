@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import keras
@@ -66,7 +65,7 @@ class Session:
 
     @property
     def writes_summaries(self) -> bool:
-        return any("Summary" in one for one in self.probe.hazards.lost_in_model)
+        return self.probe.hazards.writes_summaries
 
     def traces_as_before(self) -> bool:
         """A trace keeps the Python values that it saw. A new one would take up a change that Keras's does not."""
@@ -98,8 +97,7 @@ class Session:
             self._programs = {key: one for key, one in self._programs.items() if one.step.training}
         if not training and plan.loop_in_xla and not isinstance(feed, ArrayFeed):
             plan = plan.per_step()
-        # How many steps a call runs is an argument, and no part of the compiled program.
-        plan = replace(plan, steps_per_execution=None)
+        plan = plan.as_compiled()
         key = (plan, feed.signature, training)
         if key not in self._programs:
             accumulation = self.accumulation if training else 1
@@ -108,8 +106,8 @@ class Session:
 
     def keep_only(self, *plans: Plan) -> None:
         """Free the programs of all others."""
-        kept = {replace(one, steps_per_execution=None) for plan in plans for one in (plan, plan.per_step())}
-        wanted = {replace(plan, steps_per_execution=None) for plan in plans}
+        wanted = {plan.as_compiled() for plan in plans}
+        kept = wanted | {plan.per_step() for plan in wanted}
         programs = {
             key: one for key, one in self._programs.items() if one.plan in (wanted if one.step.training else kept)
         }

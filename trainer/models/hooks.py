@@ -1,4 +1,4 @@
-"""Which of Keras's methods a model or an optimizer replaces."""
+"""Where a model, an optimizer or a callback runs the user's code in place of Keras's."""
 
 import keras
 
@@ -16,3 +16,7 @@ def is_users(thing: object) -> bool:
 def applies_its_own_way(optimizer: keras.Optimizer) -> bool:
     """Such an optimizer is given each batch's gradients as they are, since it may repair or count them."""
     return has_own(optimizer, "apply_gradients") or (is_users(optimizer) and has_own(optimizer, "apply"))
+
+
+def runs_users_code(callback: keras.callbacks.Callback) -> bool:
+    return is_users(callback) or isinstance(callback, keras.callbacks.LambdaCallback)

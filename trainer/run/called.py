@@ -18,7 +18,7 @@ from trainer.errors import BadInput
 from trainer.internals import keras_private
 from trainer.models.assembly import adapt
 from trainer.models.callbacks import configured_callbacks
-from trainer.models.hooks import has_own, is_users
+from trainer.models.hooks import has_own, runs_users_code
 from trainer.run import lengths
 from trainer.run.job import Job
 
@@ -78,8 +78,7 @@ def _add_validation(job: Job, arguments: dict[str, UserData]) -> None:
     elif keras.tree.is_nested(x) or hasattr(x, "shape"):
         # Read now, so that a fault shows before training. Keras would see what a hook writes before it validates.
         job.validation = read()
-        may_edit = any(is_users(one) or isinstance(one, keras.callbacks.LambdaCallback) for one in job.callbacks)
-        job.reread_validation = read if may_edit else None
+        job.reread_validation = read if any(map(runs_users_code, job.callbacks)) else None
     else:
         job.reread_validation = read
 

@@ -1,12 +1,10 @@
 """Making a run's last metrics those of the model that it ends with."""
 
-import keras
-
 from trainer.engine import identity
 from trainer.engine.callbacks import Callbacks
 from trainer.engine.loop import Loop
 from trainer.engine.observers import Observer, Observers
-from trainer.models.hooks import is_users
+from trainer.models.hooks import runs_users_code
 
 
 class FinalMetrics(Observer):
@@ -19,9 +17,7 @@ class FinalMetrics(Observer):
     def on_trained(self) -> None:
         loop, callbacks = self._loop, self._callbacks.list.callbacks
         has_ema = any(getattr(optimizer, "use_ema", False) for optimizer in loop.session.state.optimizers)
-        may_change = has_ema or any(
-            is_users(one) or isinstance(one, keras.callbacks.LambdaCallback) for one in callbacks
-        )
+        may_change = has_ema or any(map(runs_users_code, callbacks))
         if may_change and any(name.startswith("val_") for name in loop.progress.logs):
             self._validated = identity.of_weights(loop.model)
 

@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from trainer.aliases import Batch, Nest
-from trainer.compilation import precision, rewrites
+from trainer.compilation import rewrites
 from trainer.compilation.compiler import Compiler
 from trainer.compilation.plan import Plan
 from trainer.compilation.rewrites import Substitute
@@ -31,8 +31,7 @@ def check_layers(ready: Prepared, plan: Plan) -> list[str]:
     """Notes in the session which layers must stay as they are, and returns why, for those that were wrong."""
     session, devices = ready.session, ready.session.devices
     compiler = Compiler(session.model, plan, devices, ready.situation.steady_shapes)
-    exact = precision.float32_layers(session.model, plan.keep_float32) if plan.precision else []
-    every = rewrites.substitutes(session.model, plan.rewrites, compiler.target, exact)
+    every = compiler.substitutes()
     if pending := [one for one in every if one.key not in session.checked]:
         # One replica's rows, so that the rewrites take the forms that they train in.
         batch = first_rows(ready.feed.sample, -(-ready.feed.batch_rows // devices.replicas))

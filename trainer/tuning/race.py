@@ -7,7 +7,7 @@ from trainer.engine.prepared import Prepared
 from trainer.errors import BadInput
 from trainer.tuning.checking import Checker
 from trainer.tuning.layer_check import check_layers
-from trainer.tuning.trials import CONTENDING, HOPELESS, MARGIN, ROUND_SECONDS, ROUNDS, Trial, Verdict
+from trainer.tuning.trials import CONTENDING, HOPELESS, ROUND_SECONDS, ROUNDS, Trial, Verdict, best_of
 
 NONE_AGREES = "Every plan that the config allows gives other gradients than the plain one. Use compile=graph."
 
@@ -74,5 +74,4 @@ class Race:
 
         if not among:
             raise self._errors[0] if self._errors else BadInput(NONE_AGREES)
-        near = [trial for trial in among if seconds(trial) <= (1 + MARGIN) * min(map(seconds, among))]
-        return min(near, key=lambda trial: (trial.plan.complexity, seconds(trial)))
+        return best_of(among, seconds)

@@ -21,6 +21,7 @@ class Standings:
     beaten_before: list[Plan] = field(default_factory=list)  # in earlier runs
     favourite: Plan | None = None  # an earlier run's leader, which did not pay to start on
     closed: str | None = None  # why no more plans are tried
+    model_changed: bool = False  # so that nothing may be traced anew
     pays_after: float = 0.0
     passed: float = 0.0  # seconds, in earlier calls
     spent: float = 0.0

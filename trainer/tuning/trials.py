@@ -1,6 +1,6 @@
 """What is found of a plan, and which of several is the better."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
@@ -76,8 +76,7 @@ class Trial:
         return fields | {"verdict": self.outcome}
 
 
-def best_of(trials: list[Trial]) -> Trial:
+def best_of(trials: list[Trial], time: Callable[[Trial], float] = lambda trial: trial.step_ms or 0.0) -> Trial:
     """The simplest plan that is about as fast as any."""
-    fastest = min(trial.step_ms or 0.0 for trial in trials)
-    near = [trial for trial in trials if (trial.step_ms or 0.0) <= (1 + MARGIN) * fastest]
-    return min(near, key=lambda trial: (trial.plan.complexity, trial.step_ms))
+    near = [trial for trial in trials if time(trial) <= (1 + MARGIN) * min(map(time, trials))]
+    return min(near, key=lambda trial: (trial.plan.complexity, time(trial)))

@@ -171,6 +171,7 @@ class Tuner(Planner):
 
     def _traces_as_before(self) -> bool:
         if changed := self._agreed(not self.session.traces_as_before()):
+            self.standings.model_changed = True
             self._stop_trying(CHANGED)
         return not changed
 
@@ -248,7 +249,7 @@ class Tuner(Planner):
             is_due = (training and not feed.next_is_short) or standings.waited[training] * LIKELY_GAIN >= cost
             if standings.closed or not is_due or not self._can_afford(cost):
                 return False
-        if (self.plan, training) in standings.refused or standings.closed == CHANGED:
+        if (self.plan, training) in standings.refused or standings.model_changed:
             return False
         standings.waited[training], trial = 0, Trial(self.plan)
         with self._spending(on_opening=is_opening), trial.out_on_error([]):
