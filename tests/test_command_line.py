@@ -133,6 +133,20 @@ def test_help_config_errors_and_compare_do_without_tensorflow(process):
     assert "finished" in process("compare", REPOSITORY / "tests/format_1", program=WITHOUT_TENSORFLOW).out
 
 
+def test_hydra_s_own_help_tells_of_shell_completion(process):
+    assert "install=bash" in process("--hydra-help").out
+
+
+def test_a_target_s_annotations_may_name_what_only_a_type_checker_imports(cli):
+    cli("model=custom", "model._target_=user_project.annotated", "train.steps=2", "run_dir=run")
+    assert summary("run")["steps"] == 2
+
+
+def test_the_signature_of_fit_can_be_read_without_tensorflow(process):
+    program = ("-c", "import inspect, trainer; print(inspect.signature(trainer.fit))")
+    assert "validation_split" in process(program=program).out
+
+
 def test_a_users_own_experiment_file_as_windows_saves_it(cli):
     Path("conf/experiment").mkdir(parents=True)
     text = "\ufeff# caf\u00e9\r\n---\r\n# @package _global_\r\n"

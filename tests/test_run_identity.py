@@ -328,3 +328,24 @@ def test_a_script_s_run_from_the_first_release_resumes_with_its_callbacks():
     assert summary("run")["resumed_from_step"] == 14
     assert_same_history(resumed.history.history, whole.history.history)
     assert_same_weights(resumed, whole)
+
+
+def test_a_run_from_another_python_resumes_although_its_schedule_has_other_bytecode():
+    """tests/python_3_11_fit holds `scheduled_script` as commit 19500b7 left it on Python 3.11, stopped at step 14."""
+    from user_project import scheduled_script
+
+    shutil.copytree(REPOSITORY / "tests/python_3_11_fit", "run")
+    with pytest.raises(trainer.BadInput, match="another data set"):
+        scheduled_script("run", scale=3.0)
+    resumed, whole = scheduled_script("run"), scheduled_script("whole")
+    assert summary("run")["resumed_from_step"] == 14
+    assert_same_weights(resumed, whole)
+
+
+def test_a_scheduler_s_annotations_may_name_what_only_a_type_checker_imports():
+    class Halving(callbacks.LearningRateScheduler):
+        def __init__(self, first: Unimported):
+            super().__init__(lambda epoch: first / 2**epoch)
+
+    history = trainer.fit(net(), X, Y, epochs=2, verbose=0, callbacks=[Halving(0.5)], overrides=RUN)
+    assert history.history["learning_rate"] == [0.5, 0.25]

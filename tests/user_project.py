@@ -26,6 +26,10 @@ def fixed(width=64, outputs=10):
     return keras.Sequential([keras.Input((width,)), layers.Dense(outputs)])
 
 
+def annotated(outputs: int) -> Unimported:  # noqa: F821
+    return fixed(outputs=outputs)
+
+
 def broken():
     raise ZeroDivisionError("the user's own mistake")
 
@@ -193,4 +197,25 @@ def first_release_script(run, order=1, crash_at=None):
     callbacks = [*steering, keras.callbacks.LambdaCallback(on_epoch_begin=crash)][::order]
     overrides = ["compile=graph", f"run_dir={run}", "checkpoint.every_steps=7", "checkpoint.keep=1"]
     trainer.fit(model, x, x[:, 0], 8, 30, 0, callbacks, validation_data=(x, -x[:, 0]), overrides=overrides)
+    return model
+
+
+def scheduled_script(run, crash_at=None, scale=2.0):
+    import trainer
+
+    def crash(epoch, logs):
+        if epoch == crash_at:
+            raise RuntimeError("crash")
+
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(4, "tanh"), keras.layers.Dense(1)])
+    model.compile("adam", lambda y, out: (y - out[:, 0]) ** 2)
+    x = np.random.default_rng(0).normal(size=(40, 2)).astype("float32")
+    data = tf.data.Dataset.from_tensor_slices(x).batch(8).map(lambda rows: (rows, rows[:, 0] * scale))
+    callbacks = [
+        keras.callbacks.LearningRateScheduler(lambda epoch: 0.05 / (1 + epoch)),
+        keras.callbacks.LambdaCallback(on_epoch_begin=crash),
+    ]
+    overrides = ["compile=graph", f"run_dir={run}", "checkpoint.every_steps=7", "checkpoint.keep=1"]
+    trainer.fit(model, data, epochs=6, verbose=0, callbacks=callbacks, shuffle=False, overrides=overrides)
     return model

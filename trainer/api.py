@@ -1,10 +1,13 @@
 """The Python door."""
 
+# Keras loads late, and `help(trainer.fit)` or `inspect.signature` would fail on its name.
+from __future__ import annotations
+
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from trainer.aliases import UserData
 from trainer.errors import BadInput
@@ -18,8 +21,6 @@ if TYPE_CHECKING:
 NOT_FOR_FIT = ("model", "data", "optimizer", "schedule", "loss", "metrics")
 ONLY_THEIR_KEY = ("compile", "distribute", "train.", "checkpoint.", "profile.", "run_dir=", "seed=", "deterministic=")
 
-Function = TypeVar("Function", bound=Callable)
-
 
 def start(overrides: Sequence[str] = ()) -> None:
     """Split devices, join other workers or size thread pools. TensorFlow allows that only before a model is built."""
@@ -28,7 +29,7 @@ def start(overrides: Sequence[str] = ()) -> None:
     start_tensorflow(_config(overrides))
 
 
-def _under_the_model_s_own_fit(train: Function) -> Function:
+def _under_the_model_s_own_fit[Function: Callable](train: Function) -> Function:
     """A model's own `fit` gets just the arguments that were given, and we train once it hands on to Keras's."""
 
     @functools.wraps(train)
@@ -48,7 +49,7 @@ def _under_the_model_s_own_fit(train: Function) -> Function:
 
 @_under_the_model_s_own_fit
 def fit(
-    model: "keras.Model",
+    model: keras.Model,
     x: UserData = None,
     y: UserData = None,
     batch_size: int | None = None,
@@ -67,7 +68,7 @@ def fit(
     validation_freq: int | list[int] = 1,
     *,
     overrides: Sequence[str] = (),
-) -> "keras.callbacks.History":
+) -> keras.callbacks.History:
     """Train a compiled model in place, as `model.fit` would, with the command line's `overrides`."""
     call = {name: value for name, value in locals().items() if name not in ("model", "overrides")}
     from trainer.run.launching import train_called
@@ -85,7 +86,7 @@ def enabled(overrides: Sequence[str] = ()) -> Iterator[None]:
         yield
 
 
-def _config(overrides: Sequence[str]) -> "Config":
+def _config(overrides: Sequence[str]) -> Config:
     from trainer.config.schema import Compile, Config
 
     if isinstance(overrides, str):

@@ -79,7 +79,7 @@ def _every_plan_agrees(overrides: list[str]) -> bool:
     return all(row.plan == "Model.fit" for row, _, _ in faults)
 
 
-def _cell(result: "Result", under_keras: "Result") -> str:
+def _cell(result: Result, under_keras: Result) -> str:
     if result.step_ms is None:
         return "FAILED"
     if result.deviation is None:

@@ -23,7 +23,8 @@ def run(task: Callable[[DictConfig], Any], arguments: list[str]) -> None:
     # Hydra reads `sys.argv`, and prints errors its own way unless told otherwise.
     os.environ["HYDRA_FULL_ERROR"] = "1"
     # Its parser takes overrides only in one unbroken row.
-    with patched(sys, argv=["trainer", *sorted(arguments, key=is_override)]), loading.explained():
+    argv = ["trainer", *sorted(arguments, key=is_override)]
+    with patched(sys, argv=argv), hydra_private.help_as_text(), loading.explained():
         hydra.main(str(loading.CONF), "config", version_base="1.3")(task)()
 
 

@@ -25,7 +25,7 @@ CHATTER = re.compile(
 )
 
 
-def start(config: Config) -> "Devices":
+def start(config: Config) -> Devices:
     legality.check_config(config)  # at once, since loading takes seconds
     load_tensorflow()
     return start_tensorflow(config)

@@ -34,7 +34,7 @@ def _parser(command: str, description: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _open(run: str, overrides: list[str]) -> "Trained":
+def _open(run: str, overrides: list[str]) -> Trained:
     from trainer.cli import quiet
     from trainer.config.loading import amend
     from trainer.config.schema import Distribute

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def _prepared(config: Config) -> Iterator["Prepared"]:
+def _prepared(config: Config) -> Iterator[Prepared]:
     if config.distribute.strategy == "multi_worker":
         raise BadInput("This command studies one machine's devices. Use distribute=single or distribute=mirrored.")
     devices = quiet.start(config)
@@ -98,7 +98,7 @@ def tune(arguments: list[str]) -> None:
     _save(config, "tune", report, announcements.trials_markdown(trials), {})
 
 
-def _in_fresh_process(config: Config, plan: Plan, settings: Record) -> "Trial":
+def _in_fresh_process(config: Config, plan: Plan, settings: Record) -> Trial:
     changed = replace(config, compile=replace(config.compile, **settings))
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         trial = pool.submit(_time_alone, changed, plan).result()
@@ -106,7 +106,7 @@ def _in_fresh_process(config: Config, plan: Plan, settings: Record) -> "Trial":
     return trial
 
 
-def _time_alone(config: Config, plan: Plan) -> "Trial":
+def _time_alone(config: Config, plan: Plan) -> Trial:
     with _prepared(config) as ready:
         from trainer.tuning.survey import time_alone
 

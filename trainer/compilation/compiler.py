@@ -48,7 +48,7 @@ class Compiler:
         """Under the reach `clusters`, offers the ops made inside to XLA. It does not reach into loops and branches."""
         return tf.xla.experimental.jit_scope() if self.plan.xla_reach is Reach.CLUSTERS else nullcontext()
 
-    def entry(self, function: Callable, *reaches: Reach) -> "Entry":
+    def entry(self, function: Callable, *reaches: Reach) -> Entry:
         """`function` as something to call from Python. Only inside it do the model's layers follow the plan."""
         return Entry(self, function, jit_compile=self.plan.xla_reach in reaches)
 

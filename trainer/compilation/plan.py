@@ -93,18 +93,18 @@ class Plan:
         """Of two plans that are as fast, the one with less is kept."""
         return (self.precision is not None, [None, *Reach].index(self.xla_reach), bool(self.rewrites))
 
-    def as_compiled(self) -> "Plan":
+    def as_compiled(self) -> Plan:
         """How many steps a call runs is an argument, and no part of the compiled program."""
         return self if self.steps_per_execution is None else replace(self, steps_per_execution=None)
 
-    def runs_as(self, other: "Plan") -> bool:
+    def runs_as(self, other: Plan) -> bool:
         return self.as_compiled() == other.as_compiled()
 
-    def per_step(self) -> "Plan":
+    def per_step(self) -> Plan:
         """With the model under XLA, and the loop outside it."""
         return replace(self, run_eagerly=False, xla_reach=Reach.STEP)
 
-    def as_graph(self) -> "Plan":
+    def as_graph(self) -> Plan:
         """With the model outside XLA, where Grappler sees it."""
         precision = None if self.precision is Precision.BFLOAT16_PRODUCTS else self.precision
         return replace(
@@ -130,7 +130,7 @@ class Plan:
         """The choices that tuning makes, in a form that JSON keeps."""
         return {key: asdict(self)[key] for key in ("xla_reach", "rewrites", "precision")}
 
-    def with_measured(self, choices: Record) -> "Plan":
+    def with_measured(self, choices: Record) -> Plan:
         return replace(
             self, xla_reach=choices["xla_reach"], rewrites=tuple(choices["rewrites"]), precision=choices["precision"]
         )

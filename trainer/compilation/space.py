@@ -135,7 +135,7 @@ class PlanSpace:
         """The plan that stored `choices` describe, if it is one that could have been chosen here."""
         try:
             plan = self.base.with_measured(choices)
-        except (LookupError, TypeError, ValueError):
+        except LookupError, TypeError, ValueError:
             return None
         if plan.xla_reach not in self._reaches or plan.precision not in self._precisions or self.ruled_out(plan):
             return None

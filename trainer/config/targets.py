@@ -6,6 +6,7 @@ import inspect
 import os
 import pkgutil
 import sys
+from annotationlib import Format
 from collections.abc import Callable
 from typing import Any
 
@@ -41,13 +42,15 @@ def short_name(path: object) -> str:
     return str(path).rpartition(".")[2]
 
 
-def _signature(target: Callable) -> inspect.Signature:
-    return inspect.signature(target.__init__ if inspect.isclass(target) else target)
+def signature_of(target: Callable) -> inspect.Signature:
+    """Of a user's function or class, whose annotations may name what only a type checker imports."""
+    function = target.__init__ if inspect.isclass(target) else target
+    return inspect.signature(function, annotation_format=Format.FORWARDREF)
 
 
 def takes(node: Record, name: str) -> bool:
     """Whether the node's `_target_` names this parameter, and the node leaves it open."""
-    return name not in node and name in _signature(resolve(node["_target_"])).parameters
+    return name not in node and name in signature_of(resolve(node["_target_"])).parameters
 
 
 def build(node: Json, **offered: object) -> Any:
@@ -62,7 +65,7 @@ def build(node: Json, **offered: object) -> Any:
     target: Callable = resolve(node["_target_"])
     if node.get("_partial_"):
         return functools.partial(target, **arguments)
-    signature = _signature(target)
+    signature = signature_of(target)
     arguments = {key: value for key, value in offered.items() if key in signature.parameters} | arguments
     try:
         signature.bind(*[None] * inspect.isclass(target), **arguments)

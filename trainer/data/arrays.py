@@ -65,7 +65,7 @@ def read_idx(path: Path) -> np.ndarray:
         raw = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
         dtype, rank = np.dtype(IDX_TYPES[raw[2]]), raw[3]
         array = np.frombuffer(raw, dtype, offset=4 + 4 * rank).reshape(np.frombuffer(raw, ">u4", rank, 4))
-    except (LookupError, ValueError, OSError, EOFError, zlib.error):
+    except LookupError, ValueError, OSError, EOFError, zlib.error:
         raise BadInput(f"{path} is not a whole IDX file. Download or copy it again.") from None
     return array.astype(dtype.newbyteorder("="), copy=False)
 
@@ -89,7 +89,7 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
     try:
         loaded = np.load(path, allow_pickle=False)
         return {"x": loaded} if isinstance(loaded, np.ndarray) else {name.lower(): loaded[name] for name in loaded}
-    except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error):
+    except ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error:
         raise BadInput(
             f"{path} is not a NumPy file of plain arrays. Save numbers with numpy.savez; pickled objects are not read."
         ) from None

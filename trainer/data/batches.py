@@ -24,7 +24,7 @@ class Arrays:
     user_sharded: bool = False  # each worker's data function gave it other examples
 
     @staticmethod
-    def of(arrays: Batch, batch_size: int, shuffle: bool, copy: bool = False) -> "Arrays":
+    def of(arrays: Batch, batch_size: int, shuffle: bool, copy: bool = False) -> Arrays:
         """Without `copy`, a tensor shares an array's memory if that happens to be aligned."""
         with on_host():
             tensors = map_present(lambda array: _tensor(array, copy), keras.tree.lists_to_tuples(arrays))
@@ -61,7 +61,7 @@ class Stream:
     user_sharded: bool = False  # and the user's data function chose them
 
     @staticmethod
-    def of(open_pass: Callable[[int], tf.data.Dataset], **traits: Any) -> "Stream":
+    def of(open_pass: Callable[[int], tf.data.Dataset], **traits: Any) -> Stream:
         with on_host():
             return Stream(open_pass, int(open_pass(0).cardinality()), **traits)
 

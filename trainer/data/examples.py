@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -10,7 +10,7 @@ import tensorflow as tf
 from trainer.aliases import Record
 from trainer.errors import BadInput
 
-Inputs: TypeAlias = "np.ndarray | tf.data.Dataset"  # to predict on
+type Inputs = np.ndarray | tf.data.Dataset  # to predict on
 # Integer targets with more distinct values than this are taken for amounts, unless `data.task` says otherwise.
 MAX_CLASSES = 1000
 

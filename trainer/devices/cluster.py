@@ -4,7 +4,7 @@ import json
 import os
 import socket
 import time
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -12,7 +12,7 @@ from trainer.config.schema import Distribute
 from trainer.errors import BadInput, TrainerError
 from trainer.internals import tf_private
 
-Resolver: TypeAlias = tf.distribute.cluster_resolver.ClusterResolver
+type Resolver = tf.distribute.cluster_resolver.ClusterResolver
 
 JOBS = ("chief", "worker")
 CONNECT_SECONDS = 2.0
@@ -49,7 +49,7 @@ def resolver(config: Distribute) -> Resolver:
         try:
             described = json.loads(os.environ["TF_CONFIG"])
             described["cluster"][described["task"]["type"]][int(described["task"]["index"])]
-        except (ValueError, LookupError, TypeError):
+        except ValueError, LookupError, TypeError:
             raise BadInput(
                 'TF_CONFIG must be JSON like {"cluster": {"worker": ["HOST:PORT", ...]}, '
                 '"task": {"type": "worker", "index": 0}}, with an index that is in the cluster.'

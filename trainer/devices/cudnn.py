@@ -32,7 +32,7 @@ def works(device: str) -> bool:
     try:
         with tf.init_scope(), tf.device(device):
             keras.layers.LSTM(1, use_cudnn=True, name="cudnn_probe", **constant)(tf.zeros([1, 1, 1]))
-    except (ValueError, tf.errors.OpError):
+    except ValueError, tf.errors.OpError:
         return False
     return True
 

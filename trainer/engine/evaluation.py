@@ -23,7 +23,7 @@ class Validation:
     feed_for: Callable[[Batches], Feed]
     max_steps: int | None = None
     early: Batches | None = None  # the same data, where looking at it before then does no harm
-    around: Callable[["Validation", Score], Logs] | None = None  # the model's own `evaluate`
+    around: Callable[[Validation, Score], Logs] | None = None  # the model's own `evaluate`
 
     @functools.cached_property
     def feed(self) -> Feed:

@@ -48,7 +48,7 @@ class Block:
     def is_steady(self) -> bool:
         return not (self.compiled or self.profiled)
 
-    def diverged(self, idle_steps: int) -> "Block":
+    def diverged(self, idle_steps: int) -> Block:
         """Without the steps that ran after it diverged."""
         share = 1 - idle_steps / self.steps
         steps, examples = self.steps - idle_steps, round(self.examples * share)

@@ -27,13 +27,13 @@ class RunLength:
         by_epochs = per_epoch * max(self.epochs - first_epoch, 0) if per_epoch and self.epochs is not None else None
         return min((steps for steps in (by_epochs, self.steps) if steps is not None), default=None)
 
-    def steps_left(self, progress: "Progress") -> float:
+    def steps_left(self, progress: Progress) -> float:
         return (self.steps or math.inf) - (progress.step - progress.first_step)
 
-    def steps_left_in_epoch(self, progress: "Progress") -> float:
+    def steps_left_in_epoch(self, progress: Progress) -> float:
         return (self.steps_per_epoch or math.inf) - progress.step_in_epoch
 
-    def is_reached(self, progress: "Progress") -> bool:
+    def is_reached(self, progress: Progress) -> bool:
         return (self.epochs is not None and progress.epoch >= self.epochs) or self.steps_left(progress) <= 0
 
 

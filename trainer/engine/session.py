@@ -47,7 +47,7 @@ class Session:
         self._programs: dict[tuple[Plan, str, bool], Program] = {}
 
     @staticmethod
-    def of(model: keras.Model, feed: Feed, config: Config) -> "Session":
+    def of(model: keras.Model, feed: Feed, config: Config) -> Session:
         model.make_train_function()
         kept = vars(model).get(_KEPT_AS)
         # A summary writer that the step holds is closed by the end of a call.

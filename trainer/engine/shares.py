@@ -6,7 +6,7 @@ sample weights. The whole batch's loss is the mean of those means, each weighted
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -16,7 +16,7 @@ from trainer.internals import keras_private
 from trainer.internals.patching import patched
 
 # Slices for an embedding, and None for a weight that is not used.
-Gradient: TypeAlias = "tf.Tensor | tf.IndexedSlices | None"
+type Gradient = tf.Tensor | tf.IndexedSlices | None
 
 
 class Share(NamedTuple):

@@ -65,7 +65,7 @@ class State:
         held = held_variables([*keras_private.layers_of(model), *self.optimizers])
         self._others += [one for one in distinct(touched + held) if id(one) not in known]
 
-    def take_over(self, earlier: "State") -> None:
+    def take_over(self, earlier: State) -> None:
         """What we count ourselves goes on when the model is compiled again."""
         for own, before in zip(self._own, earlier.groups()["engine"], strict=False):
             own.assign(before)

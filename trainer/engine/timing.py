@@ -45,7 +45,7 @@ class Timing:
             return None
         return float(np.percentile(self.step_ms, percent, weights=self.block_steps, method="inverted_cdf"))
 
-    def thinned(self, samples: int) -> "Timing":
+    def thinned(self, samples: int) -> Timing:
         """With neighbouring blocks merged, so that a long run's record stays small."""
         starts = range(0, len(self.step_ms), -(-len(self.step_ms) // samples) or 1)
         if len(starts) == len(self.step_ms):

@@ -2,14 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
 
 import keras
 import tensorflow as tf
 
 from trainer.internals import keras_private, tf_private
-
-Item = TypeVar("Item")
 
 
 def optimizers_of(model: keras.Layer) -> list[keras.Optimizer]:
@@ -46,7 +43,7 @@ def held_variables(owners: Sequence[object]) -> list[tf.Variable]:
     return [value for value in held if isinstance(value, tf.Variable)]
 
 
-def distinct(items: Sequence[Item]) -> list[Item]:
+def distinct[Item](items: Sequence[Item]) -> list[Item]:
     return list({id(item): item for item in items}.values())
 
 

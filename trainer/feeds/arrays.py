@@ -28,11 +28,11 @@ class ArrayReader(NamedTuple):
     def is_at_last_batch(self) -> bool:
         return int(self.start) + self.rows == len(self.orders[0])
 
-    def with_rows_as_tensor(self) -> "ArrayReader":
+    def with_rows_as_tensor(self) -> ArrayReader:
         with on_host():
             return self._replace(rows=tf.constant(self.rows, tf.int64))
 
-    def spec_for_any_length(self) -> "ArrayReader":
+    def spec_for_any_length(self) -> ArrayReader:
         def relaxed(array: tf.Tensor) -> Nest:
             return tf.TensorSpec([None, *array.shape[1:]], array.dtype) if isinstance(array, tf.Tensor) else array
 

@@ -33,7 +33,7 @@ class Trained:
         try:
             description = Description(**json.loads(self.folder.data_file.read_text(encoding="utf-8")))
             SOURCES.index(description.source)
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             raise BadInput(f"{self.folder.data_file} is damaged. Restore it from a copy.") from None
         return description
 

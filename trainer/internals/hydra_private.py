@@ -1,9 +1,13 @@
 """What we need of Hydra that it does not make public. Nothing here loads TensorFlow."""
 
+import argparse
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from types import SimpleNamespace
+from typing import Any
 
+from hydra._internal import utils
 from hydra.core.global_hydra import GlobalHydra
 from hydra.plugins.config_source import ConfigSource
 
@@ -26,3 +30,13 @@ def outside_any_application() -> Iterator[None]:
     """Hydra can be initialised once in a process, and the caller may be a Hydra application itself."""
     with patched(GlobalHydra.instance(), hydra=None):
         yield
+
+
+class _ParserWithTextHelp(argparse.ArgumentParser):
+    def add_argument(self, *flags: str, help: object = "", **options: Any) -> argparse.Action:
+        return super().add_argument(*flags, help=str(help), **options)
+
+
+def help_as_text() -> AbstractContextManager[None]:
+    """Hydra 1.3 gives one flag a lazy object as its help, which argparse refuses since Python 3.14."""
+    return patched(utils, argparse=SimpleNamespace(ArgumentParser=_ParserWithTextHelp))

@@ -44,7 +44,7 @@ def _whole(name: str, value: Any, least: int) -> int:
     try:
         if value == int(value) >= least:
             return int(value)
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         pass
     raise BadInput(f"{name}={value!r} cannot be used. Give a whole number, {least} or more.")
 

@@ -17,6 +17,7 @@ SCALARS = (bool, int, float, str, type(None))
 CONTAINERS = {kind.__name__: kind for kind in (tuple, set, frozenset, collections.deque)}
 # Keras sets these for each call.
 OF_THE_CALL = ("params", "validation_data")
+WITH_CODE = "+code"  # marks a digest that covers bytecode, which each version of Python writes its own way
 
 
 class NotPlain(Exception):
@@ -100,7 +101,12 @@ def digest(value: Any, in_any_order: bool = False, depth: int = 3) -> str:
         parts = [type(value).__name__, of(_insides(value), deeper=1)]
     else:
         parts = [type(value).__name__]
-    return hashlib.sha256("\0".join(parts).encode(errors="replace")).hexdigest()[:16]
+    hashed = hashlib.sha256("\0".join(parts).encode(errors="replace")).hexdigest()[:16]
+    return hashed + WITH_CODE * (inspect.iscode(value) or any(map(has_code, parts)))
+
+
+def has_code(digested: Json) -> bool:
+    return isinstance(digested, str) and WITH_CODE in digested
 
 
 def _insides(value: Any) -> Any:
@@ -143,7 +149,7 @@ class Watch:
     def _mark(value: Any) -> object:
         try:
             return digest(stored(value))
-        except (NotPlain, RecursionError):
+        except NotPlain, RecursionError:
             return id(value)
 
     def memory(self) -> Record:

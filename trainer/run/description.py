@@ -1,6 +1,6 @@
 """What tells one run from another, by parts that a refusal can name."""
 
-import inspect
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from trainer.aliases import Json, Record
 from trainer.config.schema import Config
+from trainer.config.targets import signature_of
 from trainer.data.batches import Arrays, Batches, leaves_of
 from trainer.engine import fingerprint, identity, probe
 from trainer.engine.prepared import Prepared
@@ -17,7 +18,7 @@ from trainer.internals import keras_private, tf_private
 from trainer.run import attributes
 from trainer.run.job import Job
 
-TRACED = "traced model or loss"
+TRACED, PYTHON = "traced model or loss", "python"
 # A pipeline's seeds depend on what else the process has drawn, and these others change no batch.
 INCIDENTAL = ("seed", "name", "variant_tensor", "num_parallel", "buffer_size", "metadata", "options", "graph_attr")
 
@@ -40,6 +41,7 @@ def of_call(config: Config, job: Job) -> Record:
     """Before any hook has run. On the command line, the config says all but what the files hold."""
     model = job.model
     described = {
+        PYTHON: sys.implementation.cache_tag,
         "optimizer": identity.of_optimizers(optimizers_of(model)),
         "learning rate": learning_rates(model),
         "data set": _of_batches(job.train),
@@ -65,7 +67,7 @@ def of_call(config: Config, job: Job) -> Record:
 
 
 def _arguments(callback: keras.callbacks.Callback) -> dict[str, Any]:
-    names = {name for kind in type(callback).__mro__[:-1] for name in inspect.signature(kind).parameters}
+    names = {name for kind in type(callback).__mro__[:-1] for name in signature_of(kind).parameters}
     return {name: value for name, value in vars(callback).items() if name in names - {"verbose"}}
 
 
@@ -87,7 +89,9 @@ def of_session(config: Config, ready: Prepared) -> Record:
 
 
 def difference(stored: Record, described: Record) -> str | None:
-    """The first part that differs. One that an earlier release did not store cannot."""
+    """The first part that differs. One that an earlier release did not store cannot, nor another Python's bytecode."""
+    if stored.get(PYTHON) != described.get(PYTHON):
+        described = {part: one for part, one in described.items() if part != PYTHON and not attributes.has_code(one)}
     parts = [part for part, value in described.items() if part in stored and stored[part] != value]
     return parts[0].partition(",")[0] if parts else None
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from trainer.devices import Devices
 
 
-def train_configured(config: Config, resuming: bool, start: Callable[[Config], "Devices"]) -> None:
+def train_configured(config: Config, resuming: bool, start: Callable[[Config], Devices]) -> None:
     """The model and data that the config names. `start` loads TensorFlow and picks the devices."""
     legality.check_config(config)
     path = config.run_dir or str(folders.new_path(config))
@@ -37,7 +37,7 @@ def train_configured(config: Config, resuming: bool, start: Callable[[Config], "
         run.train(lambda: job_of(config, devices))
 
 
-def train_called(config: Config, model: "keras.Model", call: dict[str, UserData]) -> "keras.callbacks.History":
+def train_called(config: Config, model: keras.Model, call: dict[str, UserData]) -> keras.callbacks.History:
     """The user's model, with the arguments of `Model.fit` in `call`."""
     from trainer.run import arguments
     from trainer.run.called import job_of, pin_as_compiled

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from trainer.devices import Devices
 
 
-def start_tensorflow(config: Config, model: "keras.Model | None" = None) -> "Devices":
+def start_tensorflow(config: Config, model: keras.Model | None = None) -> Devices:
     legality.check_config(config)
     import keras
     import tensorflow as tf
@@ -39,7 +39,7 @@ def start_tensorflow(config: Config, model: "keras.Model | None" = None) -> "Dev
 
 
 @contextmanager
-def process_settings(config: Config, devices: "Devices") -> Iterator[None]:
+def process_settings(config: Config, devices: Devices) -> Iterator[None]:
     """TensorFlow's global switches and its default device, put back afterwards."""
     import tensorflow as tf
 

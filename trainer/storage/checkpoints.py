@@ -67,7 +67,7 @@ def load_newest(folder: Path) -> Checkpoint | None:
     for path in reversed(listed(folder)):
         try:
             return Checkpoint(*_read(path), path, damaged)
-        except (OSError, ValueError, LookupError, TypeError, RuntimeError, tf.errors.OpError):
+        except OSError, ValueError, LookupError, TypeError, RuntimeError, tf.errors.OpError:
             damaged.append(path)
     if damaged:
         raise BadInput(f"Every checkpoint in {folder} is damaged. Restore one from a copy, or start a new run.")

@@ -12,7 +12,7 @@ def save(model: keras.Model, folder: RunFolder, info: Callable[[str], None]) -> 
     try:
         with files.replacing(folder.model_file) as draft:
             model.save(draft)
-    except (NotImplementedError, TypeError):
+    except NotImplementedError, TypeError:
         with files.replacing(folder.weights_file) as draft:
             model.save_weights(draft)
         info(f"The model has a part without get_config(), so its weights alone are saved, as {folder.weights_file}.")

@@ -38,7 +38,7 @@ class RunFolder:
         self._lock = filelock.FileLock(self.path / ".lock", timeout=0)
 
     @classmethod
-    def existing(cls, path: str | Path) -> "RunFolder":
+    def existing(cls, path: str | Path) -> RunFolder:
         folder = cls(path)
         if not folder.summary_file.is_file():
             raise BadInput(f"{path} is not a run: it has no summary.json. Name one of the folders in runs/.")
@@ -49,7 +49,7 @@ class RunFolder:
         try:
             summary = json.loads(self.summary_file.read_text(encoding="utf-8"))
             newer = summary["format"] > FORMAT
-        except (ValueError, LookupError, TypeError):
+        except ValueError, LookupError, TypeError:
             raise BadInput(f"{self.summary_file} is not a run's summary. Choose another folder.") from None
         if newer:
             raise BadInput(
@@ -62,7 +62,7 @@ class RunFolder:
         try:
             loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
             return dict(yaml.load(self.config_file.read_text(encoding="utf-8"), loader))
-        except (OSError, yaml.YAMLError, TypeError, ValueError):
+        except OSError, yaml.YAMLError, TypeError, ValueError:
             raise BadInput(f"{self.config_file} is missing or damaged. Restore it from a copy.") from None
 
     def has_results(self) -> bool:

@@ -66,13 +66,13 @@ def read(config: Config, name: str, ready: Prepared) -> Remembered | None:
     """The caller takes a plan from it only if it is one that it would try itself."""
     try:
         text = _file(config, name).read_text()
-    except (OSError, ValueError):
+    except OSError, ValueError:
         text = ""
     try:
         found = Remembered(**json.loads(ready.session.devices.from_chief(text)))
         found.pays_after, found.beaten = float(found.pays_after), list(found.beaten)
         found.stopped_after = math.inf if found.stopped_after is None else float(found.stopped_after)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         return None
     return found if found.fingerprint == ready.session.devices.from_chief(_fingerprint(ready)) else None
 

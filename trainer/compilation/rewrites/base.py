@@ -29,7 +29,7 @@ class Target:
         return self.in_xla and self.device == "CPU"
 
     @staticmethod
-    def of(plan: Plan, device: str, steady_shapes: bool = True) -> "Target":
+    def of(plan: Plan, device: str, steady_shapes: bool = True) -> Target:
         # XLA would compile each region anew for every length of a sequence.
         regions = plan.has_regions and steady_shapes
         return Target(device, plan.model_in_xla, regions, plan.precision is Precision.BFLOAT16_PRODUCTS)

@@ -1,0 +1,70 @@
+model: {}
+data: {}
+optimizer: {}
+schedule: {}
+loss: null
+metrics: null
+callbacks: null
+imports: []
+compile:
+  measure: false
+  run_eagerly: false
+  jit_compile: false
+  xla_reach: null
+  steps_per_execution: null
+  rewrites: null
+  precision: null
+  keep_float32: []
+  tf32: null
+  grappler:
+    constant_folding: null
+    remapping: null
+    pruning: null
+    common_subexpressions: null
+    arithmetic_optimization: null
+    dependency_optimization: null
+    layout_optimizer: null
+    loop_optimization: null
+    function_optimization: null
+    shape_optimization: null
+    debug_stripper: null
+    scoped_allocator_optimization: null
+    pin_to_host_optimization: null
+    implementation_selector: null
+  loop_limit: 256
+  threads: null
+  xla_flags: null
+  cache_dir: null
+distribute:
+  strategy: single
+  device: auto
+  devices: null
+  virtual_devices: null
+  all_reduce: auto
+  local_workers: null
+  timeout_seconds: 120.0
+  port: 8888
+  tpu: local
+train:
+  epochs: null
+  steps: null
+  batch_size: null
+  accumulation_steps: null
+  shuffle: null
+  initial_weights: null
+  freeze: []
+  monitor: val_loss
+  patience: null
+  keep_best: false
+checkpoint:
+  enabled: true
+  every_steps: 7
+  every_seconds: 300.0
+  keep: 1
+profile:
+  enabled: false
+  after_steps: 10
+  steps: 10
+seed: null
+deterministic: false
+run_dir: run
