@@ -26,8 +26,8 @@ def fixed(width=64, outputs=10):
     return keras.Sequential([keras.Input((width,)), layers.Dense(outputs)])
 
 
-def annotated(outputs: int) -> Unimported:  # noqa: F821
-    return fixed(outputs=outputs)
+def annotated(input_shape, outputs) -> Unimported:  # noqa: F821
+    return own_layer(input_shape, outputs)
 
 
 def broken():
