@@ -7,13 +7,14 @@ import shutil
 import signal
 import socket
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import tensorflow as tf
 from support import *
 
-from trainer.devices import cluster
+from trainer.devices import cluster, watchdog
 
 TWO = ["distribute=multi_worker", "distribute.local_workers=2"]
 
@@ -59,6 +60,16 @@ def test_when_a_worker_dies_the_other_names_it_and_exits(process, victim):
     assert result.status != 0
     assert f"worker {victim} (127.0.0.1:" in result.err
     assert summary("run")["status"] == ("failed" if victim else "running")
+
+
+def test_a_worker_whose_port_outlives_its_connections_is_named(monkeypatch):
+    devices = SimpleNamespace(workers=2, collectives=tf.zeros(2), strategy=SimpleNamespace(cluster_resolver=None))
+    with socket.create_server(("127.0.0.1", 0)) as port:
+        peer = cluster.Peer(0, "worker", 0, f"127.0.0.1:{port.getsockname()[1]}")
+        monkeypatch.setattr(cluster, "peers", lambda _: [peer])
+        monkeypatch.setattr(watchdog, "time", SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: port.close()))
+        error = tf.errors.UnavailableError(None, None, "Stream removed")
+        assert "Lost worker 0" in watchdog.Watchdog(devices, 60, print).explain(error)
 
 
 @pytest.mark.parametrize(("workers", "victim"), [(2, 0), (3, 1)])

@@ -64,6 +64,8 @@ class Watchdog:
 
     def explain(self, error: tf.errors.OpError) -> str | None:
         """Why a collective failed, if that is for want of another replica."""
+        if self._peers and isinstance(error, tf.errors.UnavailableError):
+            time.sleep(POLL_SECONDS)  # a dying process may drop its connections before it stops listening
         # A frozen process still listens, but TensorFlow misses its heartbeat, or as the chief its answer to ours.
         silent = error.message.partition("stopped sending heartbeats")[2].split()
         no_chief = "CoordinationService/Heartbeat" in error.message
