@@ -15,7 +15,7 @@ from support import *
 
 from trainer.compilation import rewrites
 from trainer.compilation.plan import Plan
-from trainer.devices import freed_memory, hardware, memory
+from trainer.devices import hardware, memory
 from trainer.engine.program import Program
 from trainer.engine.step import Step
 from trainer.tuning import survey
@@ -147,17 +147,28 @@ def test_plans_that_would_add_a_fifth_to_the_peak_are_left_to_the_next_run(clock
     assert any(plan.jit_compile for plan in second.trials.keys() - first.trials.keys()) == leaves_some
 
 
-def test_the_pool_s_idle_pages_go_back_to_the_system_and_live_tensors_stay_whole(monkeypatch):
-    monkeypatch.setattr(freed_memory, "WORTH_RELEASING", 0.01)
-    freed_memory.release_tensor_pool()
-    tensors = [tf.fill([2**20 + n], float(n)) for n in range(60)]
-    kept = tensors[::10]
-    tensors.clear()
-    before = memory.held()
-    assert freed_memory.release_tensor_pool()
-    assert before - memory.held() > 0.6 * 54 * 4 * 2**20
-    assert [np.unique(one).tolist() for one in kept] == [[n] for n in range(0, 60, 10)]
-    assert not freed_memory.release_tensor_pool()
+RELEASING = """
+import json, numpy as np, tensorflow as tf
+from trainer.devices import freed_memory, memory
+
+tensors = [tf.fill([2**20 + n], float(n)) for n in range(60)]
+kept = tensors[::10]
+before = memory.held()
+tensors.clear()
+answers = [freed_memory.release_tensor_pool() for _ in range(2)]
+freed_memory.trim()
+print(json.dumps([answers, before - memory.held(), [np.unique(one).tolist() for one in kept]]))
+"""
+
+
+@pytest.mark.parametrize("has_pool", [True, False])
+def test_idle_pages_go_back_to_the_system_and_live_tensors_stay_whole(process, monkeypatch, has_pool):
+    """The pool comes with oneDNN, which TensorFlow turns on by itself on some processors only."""
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", str(int(has_pool)))
+    answers, freed, kept = json.loads(process(program=("-c", RELEASING)).out)
+    assert answers == [has_pool, False]
+    assert freed > 0.6 * 54 * 4 * 2**20
+    assert kept == [[n] for n in range(0, 60, 10)]
 
 
 def test_a_step_that_had_to_fetch_its_memory_is_not_timed():
