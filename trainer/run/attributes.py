@@ -101,8 +101,9 @@ def digest(value: Any, in_any_order: bool = False, depth: int = 3) -> str:
         parts = [type(value).__name__, of(_insides(value), deeper=1)]
     else:
         parts = [type(value).__name__]
-    hashed = hashlib.sha256("\0".join(parts).encode(errors="replace")).hexdigest()[:16]
-    return hashed + WITH_CODE * (inspect.iscode(value) or any(map(has_code, parts)))
+    joined = "\0".join(parts)
+    hashed = hashlib.sha256(joined.encode(errors="replace")).hexdigest()[:16]
+    return hashed + WITH_CODE * (inspect.iscode(value) or has_code(joined))
 
 
 def has_code(digested: Json) -> bool:
