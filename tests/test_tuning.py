@@ -156,7 +156,8 @@ kept = tensors[::10]
 before = memory.held()
 tensors.clear()
 answers = [freed_memory.release_tensor_pool() for _ in range(2)]
-freed_memory.trim()
+if not answers[0]:
+    freed_memory.trim()
 print(json.dumps([answers, before - memory.held(), [np.unique(one).tolist() for one in kept]]))
 """
 
