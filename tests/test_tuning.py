@@ -148,16 +148,16 @@ def test_plans_that_would_add_a_fifth_to_the_peak_are_left_to_the_next_run(clock
 
 
 RELEASING = """
-import json, numpy as np, tensorflow as tf
+import json, sys, numpy as np, tensorflow as tf
 from trainer.devices import freed_memory, memory
 
-tensors = [tf.fill([2**20 + n], float(n)) for n in range(60)]
-kept = tensors[::10]
+size = int(sys.argv[1])
+freed_memory.trim()
+tensors = [tf.fill([size + n % 60], float(n)) for n in range(60 * 2**20 // size)]
+kept = tensors[::-10]
 before = memory.held()
 tensors.clear()
-answers = [freed_memory.release_tensor_pool() for _ in range(2)]
-if not answers[0]:
-    freed_memory.trim()
+answers = [freed_memory.release_tensors() for _ in range(2)]
 print(json.dumps([answers, before - memory.held(), [np.unique(one).tolist() for one in kept]]))
 """
 
@@ -166,10 +166,11 @@ print(json.dumps([answers, before - memory.held(), [np.unique(one).tolist() for 
 def test_idle_pages_go_back_to_the_system_and_live_tensors_stay_whole(process, monkeypatch, has_pool):
     """The pool comes with oneDNN, which TensorFlow turns on by itself on some processors only."""
     monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", str(int(has_pool)))
-    answers, freed, kept = json.loads(process(program=("-c", RELEASING)).out)
-    assert answers == [has_pool, False]
+    size = 2**20 if has_pool else 2**14  # glibc returns a large block by itself
+    answers, freed, kept = json.loads(process(size, program=("-c", RELEASING)).out)
+    assert answers == [True, False]
     assert freed > 0.6 * 54 * 4 * 2**20
-    assert kept == [[n] for n in range(0, 60, 10)]
+    assert kept == [[n] for n in range(60 * 2**20 // size)[::-10]]
 
 
 def test_a_step_that_had_to_fetch_its_memory_is_not_timed():

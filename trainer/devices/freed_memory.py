@@ -17,10 +17,14 @@ CHUNK = 2**21  # bytes; small enough to fill the pool's gaps
 WORTH_RELEASING = 0.1  # of what the process holds, since the next step must fetch the pages again
 TRIM_SECONDS = 0.2
 
+_held_after_trim = 0
+
 
 def trim() -> None:
     """glibc keeps what a compiler has freed, in pieces too small for a tensor. Other C libraries have no such call."""
+    global _held_after_trim
     getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
+    _held_after_trim = memory.held()
 
 
 @contextmanager
@@ -41,10 +45,20 @@ def trimming() -> Iterator[None]:
         thread.join()
 
 
-def release_tensor_pool() -> bool:
-    """Returns whether there was enough to release.
+def release_tensors() -> bool:
+    """The pages of the tensors that steps have freed. Returns whether there were enough to release."""
+    if sys.platform != "linux":
+        return False
+    if _release_pool():
+        return True
+    # Without a pool they are glibc's, which keeps a graph's small tensors and maps XLA's large buffer beside them.
+    if is_worth := memory.held() - _held_after_trim >= WORTH_RELEASING * memory.held():
+        trim()
+    return is_worth
 
-    With oneDNN, TensorFlow keeps freed tensors in a pool that never shrinks, and XLA's one large buffer does not fit
+
+def _release_pool() -> bool:
+    """With oneDNN, TensorFlow keeps freed tensors in a pool that never shrinks, and XLA's one large buffer does not fit
     the gaps that a graph's tensors leave. So we take those gaps as tensors of our own, and discard their pages.
     """
     try:
@@ -52,7 +66,7 @@ def release_tensor_pool() -> bool:
     except ValueError:  # there is no pool
         return False
     held, idle = memory.held(), pool["peak"] - pool["current"]
-    if sys.platform != "linux" or idle < WORTH_RELEASING * held:
+    if idle < WORTH_RELEASING * held:
         return False
     madvise, taken = ctypes.CDLL(None).madvise, []
     # The pool also has room that was never touched, which may be handed out first. It ends at the machine's memory.

@@ -41,7 +41,7 @@ class Checker:
     def rehearse(self, program: Program, reader: Reader) -> np.ndarray:
         """The loss and a sample of each gradient, a row each."""
         state, replicas = self._session.state, self._session.replicas
-        freed_memory.release_tensor_pool()
+        freed_memory.release_tensors()
         with self._session.aside(), freed_memory.trimming():
             for copy in replicas.copies(state.loss_scale):
                 copy.assign(LOSS_SCALE)

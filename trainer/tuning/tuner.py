@@ -100,7 +100,7 @@ class Tuner(Planner):
             standings.spent += max(seconds - leaders, 0.0) if trial is duel.challenger or duel.is_cold else 0.0
             duel.note(block.steps, seconds, compiled)
             if duel.plan != trial.plan:
-                duel.is_cold = bool(self._agreed(freed_memory.release_tensor_pool()))
+                duel.is_cold = bool(self._agreed(freed_memory.release_tensors()))
         elif compiled:
             trial.compile_seconds = trial.compile_seconds or seconds
         elif not duel:
