@@ -43,6 +43,7 @@ def trimming() -> Iterator[None]:
     finally:
         done.set()
         thread.join()
+        trim()  # the last one may have come in the middle of a step, which says nothing of what is idle later
 
 
 def release_tensors() -> bool:
