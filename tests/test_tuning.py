@@ -132,7 +132,7 @@ def test_no_plan_is_tried_when_memory_is_short(clock, monkeypatch):
 
 @pytest.mark.parametrize(
     ("graph_ms", "peaks", "tried", "leaves_some"),
-    [(10.0, [1000, 1180], 1, True), (10.0, [1000, 1400], 2, False), (100.0, [1000, 1180, 1390], 2, True)],
+    [(10.0, [1000, 1180], 1, True), (10.0, [1000, 1400], 2, False), (100.0, [1000, 1100, 1150], 2, True)],
     ids=["large", "small", "xla leads"],
 )
 def test_plans_that_would_add_a_fifth_to_the_peak_are_left_to_the_next_run(clock, graph_ms, peaks, tried, leaves_some):

@@ -9,7 +9,8 @@ from trainer.tuning.trials import Trial, Verdict
 
 BUDGET_SHARE = 0.1  # of the time that has passed
 MEMORY_SHARE = 0.2  # of the peak without tuning
-LATER_RISE = 0.25  # of the peak by a further plan with XLA, against the first, which also loads XLA
+# Of the peak by a further plan with XLA, against the first, which also loads XLA. For a small model that is most of it.
+LATER_RISE, SMALL_MODELS_LATER_RISE = 0.75, 0.25
 
 
 @dataclass
@@ -42,9 +43,10 @@ class Standings:
         if len(self.peaks) < 2:
             return True
         untuned, with_one = self.peaks[:2]
-        # What XLA takes is not tuning's if the leader needs it too. A small model could otherwise try nothing.
-        counts_from = with_one if self.leader.plan.jit_compile or with_one > (1 + MEMORY_SHARE) * untuned else untuned
-        return self.peaks[-1] + LATER_RISE * (with_one - untuned) <= (1 + MEMORY_SHARE) * counts_from
+        # Loading XLA alone is over the share for a small model, which could otherwise try nothing.
+        is_small = with_one > (1 + MEMORY_SHARE) * untuned
+        counts_from, rise = (with_one, SMALL_MODELS_LATER_RISE) if is_small else (untuned, LATER_RISE)
+        return self.peaks[-1] + rise * (with_one - untuned) <= (1 + MEMORY_SHARE) * counts_from
 
     @property
     def beaten(self) -> list[Plan]:
