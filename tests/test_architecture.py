@@ -19,7 +19,7 @@ LAYERS = [
     {"storage"},
     {"engine"},
     {"compilation", "feeds"},
-    {"models"},
+    {"kernels", "models"},
     {"data"},
     {"devices"},
     {"config"},

@@ -1,13 +1,20 @@
-"""Keeping the environment's secrets out of what a run stores."""
+"""What a run takes from its environment: the cache folder, and secrets, which it must not store."""
 
 import os
 import re
 from collections.abc import Callable
+from pathlib import Path
+
+import platformdirs
 
 from trainer.aliases import Json
 
 SECRET_NAME = re.compile(r"TOKEN|SECRET|PASS(WORD|WD|PHRASE)|CREDENTIAL|AUTH|(^|_)(API)?KEY($|_)|_(URL|URI|DSN)$", re.I)
 SHORTEST_SECRET = 6  # a shorter value, such as "true", would match ordinary settings
+
+
+def cache_folder(asked: str | None) -> Path:
+    return Path(asked or platformdirs.user_cache_path("keras-fast-trainer")).expanduser()
 
 
 def map_text(function: Callable[[str], str], value: Json) -> Json:
