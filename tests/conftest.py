@@ -96,9 +96,9 @@ def cli(capsys):
 
 @pytest.fixture
 def process():
-    def run(*arguments, status=0, program=("-m", "trainer"), **options):
+    def run(*arguments, status=0, program=("-m", "trainer"), timeout=150, **options):
         command = [sys.executable, *program, *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=150, **options)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
         return _checked(Result(done.returncode, done.stdout, done.stderr), status)
 
     return run

@@ -1,6 +1,7 @@
 """Models, data and comparisons that several test files use."""
 
 import json
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from trainer.config.loading import compose
 from trainer.data.keras_inputs import adapted
 from trainer.devices import memory, select
 from trainer.engine.progress import RunLength
+from trainer.kernels.library import Library
 from trainer.run.job import Job, prepare
 from trainer.tuning.standings import Standings
 from trainer.tuning.tuner import Tuner
@@ -145,7 +147,12 @@ class Clock:
         self.ms = {None: 100.0, "update": 80.0, "step": 60.0, "block": 50.0}
         self.by_plan, self.passed, self.ran = lambda plan: 1, 3600.0, []
         self.peaks = iter([])  # of the process's memory, whenever that is asked
-        observe, can_afford = Tuner.observe, Standings.can_afford
+        self.asks_until_kernels = math.inf  # are compiled
+        observe, can_afford, is_ready = Tuner.observe, Standings.can_afford, Library.is_ready
+
+        def kernels_are_ready(library, families, **waiting):
+            self.asks_until_kernels -= not waiting
+            return is_ready(library, families, **waiting) if waiting else self.asks_until_kernels < 0
 
         def observed(tuner, program, block, short):
             self.ran += [program.plan] * block.steps * program.step.training
@@ -153,6 +160,7 @@ class Clock:
             observe(tuner, program, block if block.compiled else replace(block, seconds=seconds), short)
 
         monkeypatch.setattr(memory, "peak", lambda: next(self.peaks, 1000))
+        monkeypatch.setattr(Library, "is_ready", kernels_are_ready)
         monkeypatch.setattr(Tuner, "observe", observed)
         monkeypatch.setattr(Standings, "can_afford", lambda one, seconds, _: can_afford(one, seconds, self.passed))
 

@@ -20,7 +20,17 @@ yes_no = st.booleans()
 
 
 def check(
-    name, build, shapes, reach, training=True, precision=None, tolerance=1e-4, order=1, dynamic=False, replaced=1
+    name,
+    build,
+    shapes,
+    reach,
+    training=True,
+    precision=None,
+    tolerance=1e-4,
+    order=1,
+    dynamic=False,
+    replaced=1,
+    kernels=False,
 ):
     """`build` maps Keras inputs to outputs. Shapes include the batch. `replaced` layers must really be rewritten."""
     keras.utils.set_random_seed(0)
@@ -34,7 +44,7 @@ def check(
         for one in [random.normal(0, 0.4, weight.shape)]
     ]
     data = [tf.constant(random.normal(size=shape), tf.float32) for shape in shapes]
-    plan = Plan(xla_reach=reach, rewrites=(name,), precision=precision)
+    plan = Plan(xla_reach=reach, rewrites=(name,), precision=precision, kernels=kernels)
     target = rewrites.Target.of(plan, "CPU")
     assert name in rewrites.fitting(model, target)
 
@@ -64,6 +74,7 @@ def check(
     for ours, theirs in zip(results(entry), expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=tolerance * max(np.abs(theirs).max(initial=0), 1))
     assert len(entry.compiler.rewritten[name]) == replaced
+    assert bool(entry.compiler.kernels) == kernels
     if training and order == 1 and not dynamic:
         assert_passes_the_layer_check(model, plan, data, replaced)
 

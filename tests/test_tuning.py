@@ -132,11 +132,11 @@ def test_no_plan_is_tried_when_memory_is_short(clock, monkeypatch):
 
 @pytest.mark.parametrize(
     ("graph_ms", "peaks", "tried", "leaves_some"),
-    [(10.0, [1000, 1180], 1, True), (10.0, [1000, 1400], 2, False), (100.0, [1000, 1100, 1150], 2, True)],
+    [(10.0, [2000, 2200, 2300], 1, True), (10.0, [1000, 1400], 2, False), (100.0, [2000, 2200, 2300], 2, True)],
     ids=["large", "small", "xla leads"],
 )
 def test_plans_that_would_add_a_fifth_to_the_peak_are_left_to_the_next_run(clock, graph_ms, peaks, tried, leaves_some):
-    clock.ms[None], clock.peaks = graph_ms, iter(peaks + peaks[-1:] * 9)
+    clock.ms[None], clock.peaks = graph_ms, iter(2**20 * peak for peak in peaks + peaks[-1:] * 9)
     clock.by_plan = lambda plan: 0.5 if plan.rewrites else 1
     first = tuned(classifier(layers.LayerNormalization()), epochs=60)
     assert sum(plan.jit_compile for plan in first.trials) == tried

@@ -17,6 +17,7 @@ from trainer.compilation.plan import Plan, Reach
 from trainer.devices import HOST, Devices, cudnn
 from trainer.internals import keras_private, tf_private
 from trainer.internals.patching import patched
+from trainer.kernels import bridge
 
 
 class Compiler:
@@ -39,6 +40,7 @@ class Compiler:
         self.uses_cudnn = not plan.model_in_xla and cudnn.runs(model, devices.names[0])
         self.autograph = False
         self.rewritten: dict[str, set[str]] = defaultdict(set)  # the layers that each rewrite really replaced
+        self.kernels: set[str] = set()  # the families that they really used
 
     def region(self, function: Callable, *reaches: Reach) -> Callable:
         """`function` as one XLA program if the plan has one of these reaches, and otherwise as it is."""
@@ -72,6 +74,7 @@ class Compiler:
                     stack.enter_context(patched(layer, call=functools.partial(_with_wide_ids, layer.call)))
             checked = [one for one in self.substitutes() if one.key not in self._unfit]
             stack.enter_context(rewrites.applied(checked, rewritten or self._rewritten))
+            stack.enter_context(bridge.recording(self.kernels))
             stack.callback(keras_private.forget_losses, model)
             yield
 

@@ -67,6 +67,13 @@ def check_config(config: Config) -> None:
         )
     if asked.jit_compile is False and asked.xla_reach:
         raise BadInput("compile.xla_reach needs XLA, but compile.jit_compile is false. Use compile=xla.")
+    if asked.kernels and asked.rewrites in (False, []):
+        raise BadInput("compile.kernels=true works through rewrites, which compile.rewrites switches off. Drop one.")
+    if asked.kernels and asked.xla_reach in (Reach.STEP, Reach.BLOCK):
+        raise BadInput(
+            f"compile.xla_reach={asked.xla_reach} gives XLA the whole model, so compile.kernels=true cannot apply. "
+            "Use compile.xla_reach=update."
+        )
     if config.distribute.strategy == "tpu" and (asked.run_eagerly or asked.jit_compile is False):
         raise BadInput("distribute=tpu runs only under XLA. Use compile=xla.")
 

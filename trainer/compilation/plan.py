@@ -45,6 +45,7 @@ class Plan:
     run_eagerly: bool = False
     xla_reach: Reach | None = None
     rewrites: tuple[str, ...] = ()
+    kernels: bool = False  # whether the rewrites may use our CPU kernels
     precision: Precision | None = None  # None leaves each layer its own
     keep_float32: tuple[str, ...] = ()
     grappler: tuple[tuple[str, bool], ...] = ()
@@ -89,9 +90,9 @@ class Plan:
         return self.precision is Precision.MIXED_FLOAT16
 
     @property
-    def complexity(self) -> tuple[bool, int, bool]:
+    def complexity(self) -> tuple[bool, int, bool, bool]:
         """Of two plans that are as fast, the one with less is kept."""
-        return (self.precision is not None, [None, *Reach].index(self.xla_reach), bool(self.rewrites))
+        return (self.precision is not None, [None, *Reach].index(self.xla_reach), bool(self.rewrites), self.kernels)
 
     def as_compiled(self) -> Plan:
         """How many steps a call runs is an argument, and no part of the compiled program."""
@@ -102,7 +103,7 @@ class Plan:
 
     def per_step(self) -> Plan:
         """With the model under XLA, and the loop outside it."""
-        return replace(self, run_eagerly=False, xla_reach=Reach.STEP)
+        return replace(self, run_eagerly=False, xla_reach=Reach.STEP, kernels=False)
 
     def as_graph(self) -> Plan:
         """With the model outside XLA, where Grappler sees it."""
@@ -118,19 +119,24 @@ class Plan:
     def __str__(self) -> str:
         rewrites = f"rewrites {' '.join(self.rewrites)}" if self.rewrites else None
         passes = [f"{name} {'on' if enabled else 'off'}" for name, enabled in self.grappler]
-        return ", ".join(filter(None, [self.mode, self.precision, rewrites, *passes]))
+        return ", ".join(filter(None, [self.mode, self.precision, rewrites, "kernels" * self.kernels, *passes]))
 
     def overrides(self) -> list[str]:
         """The command-line overrides that pin this plan."""
         chosen = self.measured() | {"rewrites": f"[{','.join(self.rewrites)}]" if self.rewrites else None}
+        chosen["kernels"] = "true" * self.kernels
         pins = [f"compile.{key}={value}" for key, value in chosen.items() if value]
         return [f"compile={compile_group(self.run_eagerly, self.jit_compile)}", *pins]
 
     def measured(self) -> Record:
         """The choices that tuning makes, in a form that JSON keeps."""
-        return {key: asdict(self)[key] for key in ("xla_reach", "rewrites", "precision")}
+        return {key: asdict(self)[key] for key in ("xla_reach", "rewrites", "precision", "kernels")}
 
     def with_measured(self, choices: Record) -> Plan:
         return replace(
-            self, xla_reach=choices["xla_reach"], rewrites=tuple(choices["rewrites"]), precision=choices["precision"]
+            self,
+            xla_reach=choices["xla_reach"],
+            rewrites=tuple(choices["rewrites"]),
+            precision=choices["precision"],
+            kernels=bool(choices.get("kernels")),  # a checkpoint of format 1 may lack it
         )

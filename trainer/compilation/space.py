@@ -10,9 +10,11 @@ from trainer.aliases import Json
 from trainer.compilation import guessing, legality, rewrites
 from trainer.compilation.legality import Situation
 from trainer.compilation.plan import Plan, Precision, Reach
+from trainer.compilation.precision import own_precision
 from trainer.config.schema import Compile
 from trainer.devices import hardware
 from trainer.errors import BadInput
+from trainer.kernels import bridge
 
 
 class PlanSpace:
@@ -29,9 +31,18 @@ class PlanSpace:
             loop_limit=config.loop_limit if config.jit_compile or config.xla_reach else None,
             steps_per_execution=config.steps_per_execution,
         )
+        self._needs_kernels = bool(config.kernels) and self.device == "CPU"
+        self.kernels_obstacle = bridge.obstacle() if self._wants_kernels() else None
+        if self._needs_kernels and self.kernels_obstacle:
+            raise BadInput(f"compile.kernels=true cannot apply, since {self.kernels_obstacle}. Leave it out.")
         self._reaches = self._open_reaches()
         self._precisions = self._open_precisions()
-        self._rewrites_are_open = config.rewrites is None and config.measure
+        self._rewrites_are_open = config.rewrites is None and config.measure and not self._needs_kernels
+
+    def _wants_kernels(self) -> bool:
+        config = self.config
+        is_open = config.kernels is None and config.measure and config.rewrites not in (False, [])
+        return self._needs_kernels or (is_open and self.device == "CPU" and not config.run_eagerly)
 
     def _open_reaches(self) -> list[Reach | None]:
         config = self.config
@@ -41,6 +52,8 @@ class PlanSpace:
             return [Reach(config.xla_reach)]
         if self.device == "TPU":
             return [Reach.STEP]
+        if self._needs_kernels:
+            return [Reach.UPDATE] if config.jit_compile else [None, *[Reach.UPDATE] * config.measure]
         if config.jit_compile:
             # XLA cannot compile cuDNN, which is likely faster than the loop that it can.
             return [*[Reach.UPDATE] * self.situation.has_cudnn_layers, Reach.STEP, *[Reach.BLOCK] * config.measure]
@@ -59,14 +72,25 @@ class PlanSpace:
         mixed = hardware.fast_mixed_precision(self.device)
         return [Precision(mixed), *[Precision.BFLOAT16_PRODUCTS] * (self.device == "CPU")] if mixed else []
 
-    def _plan(self, reach: Reach | None, precision: Precision | None) -> Plan:
+    def _plan(self, reach: Reach | None, precision: Precision | None, kernels: bool = False) -> Plan:
         """With every rewrite that is allowed and fits."""
-        plan, asked = replace(self.base, xla_reach=reach, precision=precision), self.config.rewrites
+        plan = replace(self.base, xla_reach=reach, precision=precision, kernels=kernels or self._needs_kernels)
+        asked = self.config.rewrites or self._needs_kernels
         # An eager run is for debugging the model as it is written.
         if not asked and not (self._rewrites_are_open and not plan.run_eagerly):
             return plan
         fitting = rewrites.fitting(self._model, rewrites.Target.of(plan, self.device, self.situation.steady_shapes))
-        return replace(plan, rewrites=tuple(name for name in fitting if not isinstance(asked, list) or name in asked))
+        return _with_rewrites(plan, tuple(name for name in fitting if not isinstance(asked, list) or name in asked))
+
+    def _with_kernels(self) -> list[Plan]:
+        """Where the config leaves that open. They never run unmeasured, since they may have to be compiled first."""
+        if self._needs_kernels or self.kernels_obstacle or not self._wants_kernels():
+            return []
+        reaches = [reach for reach in self._reaches if reach not in (Reach.STEP, Reach.BLOCK)]
+        own = own_precision(self._model)
+        precisions = [one for one in self._precisions if (one or own) == Precision.FLOAT32]
+        plans = (self._plan(*pair, kernels=True) for pair in itertools.product(reaches, precisions))
+        return [plan for plan in plans if plan.kernels]
 
     def _one_for_each_reach_and_precision(self) -> list[Plan]:
         return [self._plan(*pair) for pair in itertools.product(self._reaches, self._precisions)]
@@ -74,7 +98,7 @@ class PlanSpace:
     def every(self) -> list[Plan]:
         plans = self._one_for_each_reach_and_precision()
         plain = [replace(plan, rewrites=()) for plan in plans] if self._rewrites_are_open else []
-        return list(dict.fromkeys(plans + plain))
+        return list(dict.fromkeys(plans + plain + self._with_kernels()))
 
     def ruled_out(self, plan: Plan) -> str | None:
         """Why a plan is not to be compiled, in a few words."""
@@ -86,7 +110,8 @@ class PlanSpace:
         """Those that may run without having won a race. The rewrites were tuned on a CPU, so elsewhere they may not."""
         plain = self._rewrites_are_open and self.device != "CPU"
         plans = [replace(plan, rewrites=()) if plain else plan for plan in plans]
-        return [plan for plan in dict.fromkeys(plans) if not self.ruled_out(plan)]
+        measured_only = self._with_kernels()
+        return [plan for plan in dict.fromkeys(plans) if plan not in measured_only and not self.ruled_out(plan)]
 
     def first_round(self) -> list[Plan]:
         """The guess, then one plan for each other reach and precision. Raises if none can run."""
@@ -111,7 +136,8 @@ class PlanSpace:
         likely = guessing.likely_first(possible, replace(self.situation, steps=sys.maxsize), self._precisions)
         # A graph has had its turn, as the plan that the run started on.
         likely.sort(key=lambda plan: not plan.jit_compile)
-        return list(dict.fromkeys([*likely, *self.variations(leader)]))
+        with_kernels = [plan for plan in self._with_kernels() if not self.ruled_out(plan)]
+        return list(dict.fromkeys([*with_kernels, *likely, *self.variations(leader)]))
 
     def variations(self, plan: Plan) -> list[Plan]:
         """The leader less its rewrites, and less each of them. Off the CPU: with all that fit, and with each."""
@@ -122,7 +148,7 @@ class PlanSpace:
         else:
             fitting = self._plan(plan.xla_reach, plan.precision).rewrites
             choices = [fitting, *((name,) for name in fitting)]
-        found = [replace(plan, rewrites=names) for names in dict.fromkeys(choices)]
+        found = [_with_rewrites(plan, names) for names in dict.fromkeys(choices)]
         return [one for one in found if one != plan and not self.ruled_out(one)]
 
     def in_lower_precisions(self, leader: Plan) -> list[Plan]:
@@ -139,6 +165,13 @@ class PlanSpace:
             return None
         if plan.xla_reach not in self._reaches or plan.precision not in self._precisions or self.ruled_out(plan):
             return None
-        allowed = self._plan(plan.xla_reach, plan.precision).rewrites
+        whole = self._plan(plan.xla_reach, plan.precision, plan.kernels)
+        if plan.kernels != whole.kernels or (plan.kernels and whole not in self.every()):
+            return None
+        allowed = whole.rewrites
         fits = all(name in allowed for name in plan.rewrites) if self._rewrites_are_open else plan.rewrites == allowed
         return plan if fits else None
+
+
+def _with_rewrites(plan: Plan, names: tuple[str, ...]) -> Plan:
+    return replace(plan, rewrites=names, kernels=plan.kernels and bool(rewrites.kernel_families(names)))

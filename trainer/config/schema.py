@@ -11,6 +11,8 @@ REWRITES = (
     "hoisted_recurrence",
     "pool_first",
     "thrifty_dropout",
+    "direct_convolution",
+    "fused_activation",
 )
 STRATEGIES = ("single", "mirrored", "multi_worker", "tpu")
 DEVICES = ("auto", "cpu", "gpu")
@@ -45,6 +47,7 @@ class Compile:
     xla_reach: str | None = None
     steps_per_execution: int | None = None
     rewrites: Any = None
+    kernels: bool | None = None
     precision: str | None = None
     keep_float32: list[str] = field(default_factory=list)
     tf32: bool | None = None

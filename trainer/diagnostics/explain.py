@@ -38,6 +38,7 @@ def explain(ready: Prepared, plan: Plan) -> tuple[Record, dict[str, str]]:
         "autograph": _converted(model) if in_graph.compiler.autograph else [],
         "xla": xla | {"in_plan": plan.model_in_xla},
         "rewrites": _rewrites((in_xla if plan.model_in_xla else in_graph).compiler),
+        "kernels": sorted(in_graph.compiler.kernels),
         "tensor_cores": _off_tensor_cores(model, ready.feed.batch_rows // devices.replicas),
     }
     return report, texts

@@ -47,7 +47,8 @@ def sections(report: Record) -> Iterator[Section]:
     yield "Grappler", [start], ["pass", "nodes left", "removed", "added", "in layers"], rows
     yield "XLA", _xla(report["xla"]), [], []
     rows = [[one["rewrite"], one["verdict"], _some(one["layers"], 6)] for one in report["rewrites"]]
-    yield "Rewrites", [] if rows else ["No layer has one."], ["rewrite", "verdict", "layers"], rows
+    kernels = [f"They run on our CPU kernels for {', '.join(report['kernels'])}."] if report["kernels"] else []
+    yield "Rewrites", kernels if rows else ["No layer has one."], ["rewrite", "verdict", "layers"], rows
     yield "Sizes that miss tensor cores", report["tensor_cores"][:MAX_NAMED] or ["None."], [], []
 
 

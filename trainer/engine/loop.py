@@ -258,6 +258,7 @@ class Loop:
             rehearsal_seconds=self._blocks.planner.rehearsal_seconds,
             traces=program.traces,
             rewrites=program.rewrites_that_ran,
+            kernels=tuple(sorted(program.compiler.kernels)),
             dropped=legality.dropped(plan, self.ready.situation),
             graph=program.step.graph,
             logs=self.logs,

@@ -91,6 +91,7 @@ class Snapshot:
     rehearsal_seconds: float  # of compiling and checking outside the blocks
     traces: int
     rewrites: tuple[str, ...]  # of the plan, less any that a trace showed to fall back on every layer
+    kernels: tuple[str, ...]  # the families that the step's trace uses
     dropped: tuple[str, ...]  # what a graph would do, and a pinned plan does not
     graph: tf.Graph | None  # of the step, once it is traced
 

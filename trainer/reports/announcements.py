@@ -33,7 +33,8 @@ def header(
     pinned = f"{plan.steps_per_execution} steps per execution" if plan.steps_per_execution else ""
     yield f"model    {run.model.name}, {parameters:,} parameters"
     yield f"data     {', '.join(filter(None, batches))}"
-    yield f"plan     {', '.join(filter(None, [plan.mode, ran['precision'], rewrites, pinned]))} ({standings.how})"
+    choices = [plan.mode, ran["precision"], rewrites, "kernels" * plan.kernels, pinned]
+    yield f"plan     {', '.join(filter(None, choices))} ({standings.how})"
     yield f"devices  {', '.join(run.devices.labels)}"
     if folder:
         yield f"run      {folder.path}" + (f", resumed from step {run.progress.step}" if resumed else "")

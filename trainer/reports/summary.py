@@ -47,6 +47,7 @@ def effective(run: Snapshot) -> Record:
         "longest_block": run.timing.longest_block,
         "precision": str(plan.precision or precision.own_precision(run.model)),
         "rewrites": list(run.rewrites),
+        "kernels": list(run.kernels),
         "dropped": list(run.dropped),
         "grappler": dict(plan.grappler),
         "tf32": on_gpu and tf.config.experimental.tensor_float_32_execution_enabled(),

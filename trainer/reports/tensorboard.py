@@ -111,6 +111,7 @@ class TensorBoardReport(Observer):
             "mode": run.plan.mode,
             "precision": ran["precision"],
             "rewrites": " ".join(ran["rewrites"]) or "none",
+            "kernels": " ".join(ran["kernels"]) or "none",
             "devices": f"{ran['replicas']} x {ran['device_type']}",
             "batch_size": ran["batch_size"],
             "optimizer": type(run.optimizer).__name__,

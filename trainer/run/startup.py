@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from trainer.compilation import legality
+from trainer.config.environment import cache_folder
 from trainer.config.schema import Config
 from trainer.errors import BadInput
 
@@ -22,6 +23,7 @@ def start_tensorflow(config: Config, model: keras.Model | None = None) -> Device
 
     from trainer import devices
     from trainer.internals import tf_private
+    from trainer.kernels import bridge
 
     if keras.backend.backend() != "tensorflow":
         raise BadInput(f"Keras is on its {keras.backend.backend()} backend. Set KERAS_BACKEND=tensorflow.")
@@ -35,6 +37,7 @@ def start_tensorflow(config: Config, model: keras.Model | None = None) -> Device
         tf.config.threading.set_intra_op_parallelism_threads(threads)
     if new_flags:
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}".strip()
+    bridge.use_cache(cache_folder(config.compile.cache_dir))
     return devices.select(config.distribute, model)
 
 

@@ -8,17 +8,17 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import keras
-import platformdirs
 import tensorflow as tf
 
 from trainer.aliases import Record
+from trainer.config.environment import cache_folder
 from trainer.config.schema import Config
 from trainer.devices import hardware
 from trainer.engine import identity, probe
 from trainer.engine.prepared import Prepared
 from trainer.storage import files
 
-REVISION = 4  # raise it when the plans to try or the rewrites change
+REVISION = 5  # raise it when the plans to try or the rewrites change
 
 
 @dataclass
@@ -51,8 +51,7 @@ def key(config: Config, ready: Prepared) -> str:
 
 
 def _file(config: Config, name: str) -> Path:
-    folder = config.compile.cache_dir or platformdirs.user_cache_path("keras-fast-trainer")
-    return Path(folder).expanduser() / f"{name}.json"
+    return cache_folder(config.compile.cache_dir) / f"{name}.json"
 
 
 def _fingerprint(ready: Prepared) -> str | None:

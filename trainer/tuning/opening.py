@@ -3,11 +3,12 @@
 import time
 
 from trainer.aliases import Record
-from trainer.compilation import legality
+from trainer.compilation import legality, rewrites
 from trainer.compilation.plan import Plan
 from trainer.compilation.space import PlanSpace
 from trainer.config.schema import Config
 from trainer.engine.prepared import Prepared
+from trainer.kernels import bridge
 from trainer.tuning import cache
 from trainer.tuning.checking import Checker
 from trainer.tuning.layer_check import check_layers
@@ -37,6 +38,8 @@ def open_standings(config: Config, ready: Prepared, resumed: Record | None, will
             candidates = {plan: "resumed"} | _without(candidates, plan)
         if not config.compile.jit_compile and (lost := legality.dropped(cheapest[0].per_step(), ready.situation)):
             standings.notes += [f"The model stays out of XLA, which would lose {lost[0]}."] * config.compile.measure
+    if space.kernels_obstacle:
+        standings.notes.append(f"Our CPU kernels are not used, since {space.kernels_obstacle}.")
     _start_on_first_that_runs(ready, candidates, standings, will_train)
     return standings
 
@@ -52,7 +55,8 @@ def _recall(config: Config, ready: Prepared, space: PlanSpace, standings: Standi
         return None
     standings.beaten_before = list(filter(None, map(space.recognised, remembered.beaten)))
     standings.favourite, standings.pays_after = leader, remembered.pays_after
-    return leader if remembered.pays(ready.situation.steps) else None
+    waits = leader.kernels and not bridge.library().has(rewrites.kernel_families(leader.rewrites))
+    return None if ready.session.devices.all_reduce_max(waits) or not remembered.pays(ready.situation.steps) else leader
 
 
 def _start_on_first_that_runs(

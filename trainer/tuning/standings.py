@@ -1,5 +1,6 @@
 """Where tuning stands for one model and config. It is kept with the session, so the next call of `fit` goes on."""
 
+import itertools
 from dataclasses import dataclass, field, replace
 
 from trainer.aliases import Record
@@ -9,7 +10,9 @@ from trainer.tuning.trials import Trial, Verdict
 
 BUDGET_SHARE = 0.1  # of the time that has passed
 MEMORY_SHARE = 0.2  # of the peak without tuning
-# Of the peak by a further plan with XLA, against the first, which also loads XLA. For a small model that is most of it.
+XLA_BYTES = 300 * 2**20  # that the first plan with XLA adds, on the benchmark's small models
+LARGE = XLA_BYTES / MEMORY_SHARE
+# Of the peak by a further plan, against the largest so far. For a small model that was mostly the loading of XLA.
 LATER_RISE, SMALL_MODELS_LATER_RISE = 0.75, 0.25
 
 
@@ -29,6 +32,7 @@ class Standings:
     opening_seconds: float = 0.0  # of checking and compiling the plan that the run started on
     steps: int = 0
     peaks: list[float] = field(default_factory=list)  # of the process's memory, before any trial and after each
+    peak_with_xla: float | None = None  # after the first trial of a plan with XLA
     duel: Duel | None = None
     # By whether it is training: the seconds of short batches, or of validation, that the plainest plan has run.
     waited: dict[bool, float] = field(default_factory=lambda: {True: 0.0, False: 0.0})
@@ -38,15 +42,18 @@ class Standings:
     def can_afford(self, seconds: float, passed_now: float) -> bool:
         return self.spent + seconds <= BUDGET_SHARE * (self.passed + passed_now)
 
-    def has_room_for_xla(self) -> bool:
-        """TensorFlow never frees what XLA has compiled."""
-        if len(self.peaks) < 2:
+    def has_room_for(self, plan: Plan) -> bool:
+        """Whether the peak is likely to stay within its share. TensorFlow never frees all that a plan has taken."""
+        rises = [after - before for before, after in itertools.pairwise(self.peaks)]
+        if not rises or (plan.kernels and not plan.jit_compile and not any(one.kernels for one in self.trials)):
+            return True  # the likeliest winners
+        if self.peaks[0] >= LARGE:
+            expected = max(LATER_RISE * max(rises), XLA_BYTES * (plan.jit_compile and self.peak_with_xla is None))
+            return self.peaks[-1] + expected <= (1 + MEMORY_SHARE) * self.peaks[0]
+        # Loading XLA is over the share by itself. Pinning a plan with XLA would take that too.
+        if not plan.jit_compile or self.peak_with_xla is None:
             return True
-        untuned, with_one = self.peaks[:2]
-        # Loading XLA alone is over the share for a small model, which could otherwise try nothing.
-        is_small = with_one > (1 + MEMORY_SHARE) * untuned
-        counts_from, rise = (with_one, SMALL_MODELS_LATER_RISE) if is_small else (untuned, LATER_RISE)
-        return self.peaks[-1] + rise * (with_one - untuned) <= (1 + MEMORY_SHARE) * counts_from
+        return self.peaks[-1] + SMALL_MODELS_LATER_RISE * max(rises) <= (1 + MEMORY_SHARE) * self.peak_with_xla
 
     @property
     def beaten(self) -> list[Plan]:

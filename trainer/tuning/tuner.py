@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 
 from trainer.aliases import Record
+from trainer.compilation import rewrites
 from trainer.compilation.plan import Plan
 from trainer.config.schema import Config
 from trainer.devices import freed_memory, memory
@@ -15,6 +16,8 @@ from trainer.engine.blocks import Planner
 from trainer.engine.prepared import Prepared
 from trainer.engine.program import Block, Program, Reader
 from trainer.feeds import ArrayFeed, Feed
+from trainer.kernels import bridge
+from trainer.kernels.library import BuildFailed
 from trainer.tuning import cache
 from trainer.tuning.checking import Checker
 from trainer.tuning.duel import Duel
@@ -27,7 +30,7 @@ STEPS_LOST_IN_A_TRIAL = 6  # to the two rehearsals, the check of the layers, and
 EVALUATION_COST = 0.4  # of compiling, against a train step's
 LIKELY_GAIN = 0.3  # of the leader over the plainest plan
 CHANGED = "No other plan is tried, since the model has changed without a new compile, which a new trace would take up."
-NO_ROOM = "Further plans with XLA are left to the next run, so that tuning adds no more than a fifth to the memory."
+NO_ROOM = "Further plans are left to the next run, so that tuning adds no more than a fifth to the memory."
 
 
 class Tuner(Planner):
@@ -47,7 +50,9 @@ class Tuner(Planner):
     ) -> None:
         self._config, self._ready, self._stopped = config, ready, stopped
         self._began, self._agreed = began or time.monotonic(), ready.feed.devices.all_reduce_max
-        self._asked = identity.digest([asdict(config.compile), ready.feed.devices.labels])
+        # Checkpoints hold this digest, also those from before the key.
+        asked = {key: value for key, value in asdict(config.compile).items() if (key, value) != ("kernels", None)}
+        self._asked = identity.digest([asked, ready.feed.devices.labels])
         kept, name = ready.session.standings, identity.digest([self._asked, identity.of_shapes(ready.feed)])
         plan = resumed["plan"] if resumed and resumed["asked"] == self._asked else None
         self.standings: Standings = kept.get(name) or open_standings(config, ready, plan, will_train)
@@ -140,10 +145,19 @@ class Tuner(Planner):
             self._queue = [*filter(None, [standings.favourite]), *plans]
         done = {*standings.trials, *standings.beaten_before}
         self._queue = [plan for plan in self._queue if plan not in done]
-        if not standings.has_room_for_xla() and any(plan.jit_compile for plan in self._queue):
-            self._queue = [plan for plan in self._queue if not plan.jit_compile]
+        if not all(map(standings.has_room_for, self._queue)):
+            self._queue = list(filter(standings.has_room_for, self._queue))
             self._note(NO_ROOM)
-        return next(iter(self._queue), None)
+        return next((plan for plan in self._queue if not plan.kernels or self._has_kernels(plan)), None)
+
+    def _has_kernels(self, plan: Plan) -> bool:
+        """Until they are compiled, other plans have their turn."""
+        try:
+            is_ready = bridge.library().is_ready(rewrites.kernel_families(plan.rewrites))
+        except BuildFailed as failure:
+            self._note(f"Our CPU kernels are not used, since they did not compile: {str(failure).splitlines()[-1]}")
+            is_ready = False
+        return not self._agreed(not is_ready)
 
     def _expected_cost(self) -> float:
         standings = self.standings
@@ -226,6 +240,8 @@ class Tuner(Planner):
         self.session.keep_only(self.plan, self.standings.plainest)
         freed_memory.trim()
         self.standings.peaks.append(self._agreed(memory.peak()))
+        if any(plan.jit_compile for plan in self.standings.trials):
+            self.standings.peak_with_xla = self.standings.peak_with_xla or self.standings.peaks[-1]
         self._remember(math.inf)
 
     def _remember(self, stopped_after: float) -> None:

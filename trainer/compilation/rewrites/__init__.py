@@ -7,12 +7,23 @@ from dataclasses import dataclass, replace
 
 import keras
 
-from trainer.compilation.rewrites import attention, batch_norm, dense, dropout, layer_norm, pooling, recurrent
+from trainer.compilation.rewrites import (
+    activation,
+    attention,
+    batch_norm,
+    convolution,
+    dense,
+    dropout,
+    layer_norm,
+    pooling,
+    recurrent,
+)
 from trainer.compilation.rewrites.base import Rewrite, Target, is_plain
 from trainer.internals import keras_private
 from trainer.internals.patching import patched
 
-ALL = tuple(module.REWRITE for module in (batch_norm, layer_norm, dense, attention, recurrent, pooling, dropout))
+_MODULES = (batch_norm, layer_norm, dense, attention, recurrent, pooling, dropout, convolution, activation)
+ALL = tuple(module.REWRITE for module in _MODULES)
 Key = tuple[str, int, Target]  # of a rewrite in one layer, in one form
 
 
@@ -48,6 +59,11 @@ def _reason(rewrite: Rewrite, layer: keras.Layer, target: Target) -> str | None:
 def fitting(model: keras.Model, target: Target) -> tuple[str, ...]:
     """The rewrites that would change something."""
     return tuple(dict.fromkeys(match.rewrite.name for match in survey(model, target) if not match.declined))
+
+
+def kernel_families(names: tuple[str, ...]) -> list[str]:
+    """That these rewrites may use."""
+    return list(dict.fromkeys(family for one in ALL if one.name in names for family in one.kernels))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from trainer.aliases import Nest
 from trainer.compilation.rewrites.base import Rewrite, Target, region, with_gradient
+from trainer.compilation.rewrites.on_kernels.attention import attend
 from trainer.internals import keras_private
 
 MASKED = -1e30
@@ -50,19 +51,38 @@ def core(
     batches = {x.shape[0] for x in (query, key, value)}
     if return_attention_scores or query.shape.rank != 4 or len(batches) > 1:
         return NotImplemented
-    allowed = tf.constant(True) if attention_mask is None else tf.cast(attention_mask, tf.bool)
-    allowed = allowed[:, None] if allowed.shape.rank == 3 else allowed
-    if use_causal_mask:
+    mask = None if attention_mask is None else tf.cast(attention_mask, tf.bool)
+    mask = mask[:, None] if mask is not None and mask.shape.rank == 3 else mask
+    scale = layer.key_dim**-0.5
+    in_stock_ops = functools.partial(_in_stock_ops, target, mask, use_causal_mask, scale)
+    # An unknown number of rows could be a 1 to broadcast.
+    if target.has_kernel_for(query) and query.shape[0] is not None:
+        return attend(query, key, value, mask, use_causal_mask, scale, in_stock_ops), None
+    return in_stock_ops(query, key, value), None
+
+
+def _in_stock_ops(
+    target: Target,
+    mask: tf.Tensor | None,
+    causal: bool,
+    scale: float,
+    query: tf.Tensor,
+    key: tf.Tensor,
+    value: tf.Tensor,
+) -> tf.Tensor:
+    allowed = tf.constant(True) if mask is None else mask
+    if causal:
         allowed &= tf.range(keras.ops.shape(query)[1])[:, None] >= tf.range(keras.ops.shape(key)[1])
     query, key, value = (tf.transpose(x, [0, 2, 1, 3]) for x in (query, key, value))
-    forward, backward = _softmax(layer.key_dim**-0.5)
+    forward, backward = _softmax(scale)
     weights = with_gradient(
         lambda scores: region(forward, target)(scores, allowed),
         lambda _, weights, grad: region(backward, target)(weights, grad, allowed),
         lambda scores: forward(scores, allowed)[0],
         tf.matmul(query, key, transpose_b=True),
     )
-    return tf.transpose(weights @ value, [0, 2, 1, 3]), None
+    return tf.transpose(weights @ value, [0, 2, 1, 3])
 
 
-REWRITE = Rewrite("fused_attention", (keras.layers.MultiHeadAttention,), declines, core, keras_private.ATTENTION_CORE)
+KINDS = (keras.layers.MultiHeadAttention,)
+REWRITE = Rewrite("fused_attention", KINDS, declines, core, keras_private.ATTENTION_CORE, kernels=("attention",))

@@ -23,6 +23,11 @@ class Target:
     regions: bool = False  # it is not, but parts of it may be
     bfloat16_products: bool = False
     float32_draws: bool = False  # the plan lowers a float32 model, whose random draws must stay what they were
+    kernels: bool = False  # our own may run
+
+    def has_kernel_for(self, x: object) -> bool:
+        is_float32 = self.kernels and isinstance(x, tf.Tensor) and x.dtype == tf.float32
+        return bool(is_float32 and x.shape.rank and x.shape[-1])
 
     @property
     def in_cpu_xla(self) -> bool:
@@ -32,7 +37,8 @@ class Target:
     def of(plan: Plan, device: str, steady_shapes: bool = True) -> Target:
         # XLA would compile each region anew for every length of a sequence.
         regions = plan.has_regions and steady_shapes
-        return Target(device, plan.model_in_xla, regions, plan.precision is Precision.BFLOAT16_PRODUCTS)
+        bfloat16_products = plan.precision is Precision.BFLOAT16_PRODUCTS
+        return Target(device, plan.model_in_xla, regions, bfloat16_products, kernels=plan.kernels)
 
 
 def has_steady_shapes(batch_spec: Nest) -> bool:
@@ -52,6 +58,20 @@ class Rewrite:
     method: str = "call"
     # For one that looks at the ops before its layer: makes such ops on top of a plain input, so that it can be checked.
     upstream: Callable[[tf.Tensor], tf.Tensor] | None = None
+    kernels: tuple[str, ...] = ()  # the families that it may use
+
+
+def without_kernels(layer: keras.Layer, target: Target) -> str | None:
+    """Why a rewrite that has no other form leaves a layer alone."""
+    if layer.compute_dtype != "float32":
+        return "its kernel is for float32"
+    return None if target.kernels else "it needs compile.kernels"
+
+
+def made_by(tensor: tf.Tensor, *kinds: str) -> bool:
+    # Inside a loop or a branch, an op of the enclosing graph is out of the tape's reach.
+    inside = tf.is_symbolic_tensor(tensor) and tensor.graph is tf.compat.v1.get_default_graph()
+    return inside and tensor.op.type in kinds
 
 
 def is_plain(layer: keras.Layer) -> bool:

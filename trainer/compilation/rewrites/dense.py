@@ -7,6 +7,8 @@ import tensorflow as tf
 
 from trainer.aliases import Nest
 from trainer.compilation.rewrites.base import Rewrite, Target, recomputed
+from trainer.compilation.rewrites.on_kernels.activation import activate
+from trainer.compilation.rewrites.on_kernels.convolution import dense
 from trainer.compilation.rewrites.products import project
 
 # Keras spells these out in several ops.
@@ -33,7 +35,7 @@ def _contracted_axes(layer: keras.Layer) -> int:
 def declines(layer: keras.Layer, target: Target) -> str | None:
     if not _contracted_axes(layer):
         return "its equation is no plain product"
-    gains_as_matrix = target.in_cpu_xla or (target.regions and layer.activation in COSTLY)
+    gains_as_matrix = target.in_cpu_xla or target.kernels or (target.regions and layer.activation in COSTLY)
     rank = len((layer.get_build_config() or {}).get("input_shape", ()))
     return "its input is a matrix already" if rank == 2 and not gains_as_matrix else None
 
@@ -43,6 +45,10 @@ def call(
 ) -> Nest:
     if not isinstance(inputs, tf.Tensor) or inputs.dtype != layer.compute_dtype:
         return NotImplemented
+    if target.has_kernel_for(inputs):
+        relu = layer.activation is keras.activations.relu
+        outputs = dense(inputs, layer.kernel, layer.bias, _contracted_axes(layer), relu)
+        return outputs if relu else activate(outputs, layer.activation)
     outputs = project(inputs, layer.kernel, layer.bias, target, _contracted_axes(layer))
     activation = _gelu if layer.activation is keras.activations.gelu else layer.activation
     if layer.activation in COSTLY and target.regions:
@@ -50,4 +56,5 @@ def call(
     return activation(outputs)
 
 
-REWRITE = Rewrite("flat_dense", (keras.layers.Dense, keras.layers.EinsumDense), declines, call)
+KINDS = (keras.layers.Dense, keras.layers.EinsumDense)
+REWRITE = Rewrite("flat_dense", KINDS, declines, call, kernels=("convolution", "activation"))

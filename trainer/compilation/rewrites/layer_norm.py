@@ -1,4 +1,4 @@
-"""LayerNormalization with its gradient in closed form, as two fused passes."""
+"""LayerNormalization with its gradient in closed form, as two fused passes. Our kernel also does RMSNormalization."""
 
 import functools
 from collections.abc import Callable
@@ -7,11 +7,15 @@ import keras
 import tensorflow as tf
 
 from trainer.aliases import Nest
-from trainer.compilation.rewrites.base import Rewrite, Target, region, with_gradient
+from trainer.compilation.rewrites.base import Rewrite, Target, region, with_gradient, without_kernels
+from trainer.compilation.rewrites.on_kernels.layer_norm import layer_norm
 
 
-def declines(layer: keras.Layer, _: Target) -> str | None:
-    if layer.rms_scaling or layer.gamma is None or layer.beta is None:
+def declines(layer: keras.Layer, target: Target) -> str | None:
+    if isinstance(layer, keras.layers.RMSNormalization):
+        if reason := without_kernels(layer, target):
+            return reason
+    elif layer.rms_scaling or layer.gamma is None or layer.beta is None:
         return "it has rms_scaling, or no scale or offset"
     last = len(layer.get_build_config()["input_shape"]) - 1
     return None if keras.tree.flatten(layer.axis) in ([-1], [last]) else "it normalises more than the last axis"
@@ -19,13 +23,13 @@ def declines(layer: keras.Layer, _: Target) -> str | None:
 
 @functools.cache
 def _forward(epsilon: float) -> Callable:
-    def layer_norm(x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor) -> tuple:
+    def normalized(x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor) -> tuple:
         wide = tf.cast(x, tf.float32)
         mean = tf.reduce_mean(wide, -1, keepdims=True)
         inverse = tf.math.rsqrt(tf.reduce_mean(tf.square(wide - mean), -1, keepdims=True) + epsilon)
         return tf.cast((wide - mean) * inverse * gamma + beta, x.dtype), (mean, inverse)
 
-    return layer_norm
+    return normalized
 
 
 def layer_norm_gradient(
@@ -38,8 +42,11 @@ def layer_norm_gradient(
     return tf.cast(of_x, x.dtype), tf.reduce_sum(grad * normal, leading), tf.reduce_sum(grad, leading)
 
 
-def call(layer: keras.Layer, target: Target, original: Callable, inputs: tf.Tensor) -> Nest:
-    if not isinstance(inputs, tf.Tensor):
+def call(layer: keras.Layer, target: Target, original: Callable, *given: tf.Tensor, **named: tf.Tensor) -> Nest:
+    [inputs], is_rms = (*given, *named.values()), isinstance(layer, keras.layers.RMSNormalization)
+    if target.has_kernel_for(inputs) and layer.compute_dtype == "float32":
+        return layer_norm(inputs, *((layer.scale, None) if is_rms else (layer.gamma, layer.beta)), layer.epsilon)
+    if is_rms or not isinstance(inputs, tf.Tensor):
         return NotImplemented
     forward = _forward(layer.epsilon)
     weights = (tf.cast(weight, tf.float32) for weight in (layer.gamma, layer.beta))
@@ -47,4 +54,5 @@ def call(layer: keras.Layer, target: Target, original: Callable, inputs: tf.Tens
     return tf.cast(with_gradient(*passes, inputs, *weights), layer.compute_dtype)
 
 
-REWRITE = Rewrite("fused_layer_norm", (keras.layers.LayerNormalization,), declines, call)
+KINDS = (keras.layers.LayerNormalization, keras.layers.RMSNormalization)
+REWRITE = Rewrite("fused_layer_norm", KINDS, declines, call, kernels=("layer_norm",))

@@ -9,7 +9,8 @@ import keras
 import tensorflow as tf
 
 from trainer.aliases import Nest
-from trainer.compilation.rewrites.base import Rewrite, Target
+from trainer.compilation.rewrites.base import Rewrite, Target, made_by
+from trainer.compilation.rewrites.on_kernels.pooling import max_pool
 from trainer.internals import tf_private
 
 KINDS = (keras.layers.MaxPool1D, keras.layers.MaxPool2D, keras.layers.MaxPool3D)
@@ -17,12 +18,6 @@ KINDS = (keras.layers.MaxPool1D, keras.layers.MaxPool2D, keras.layers.MaxPool3D)
 
 def declines(layer: keras.Layer, _: Target) -> str | None:
     return None if layer.data_format == "channels_last" else "its channels come first"
-
-
-def _made_by(tensor: tf.Tensor, *kinds: str) -> bool:
-    # Inside a loop or a branch, an op of the enclosing graph is out of the tape's reach.
-    inside = tf.is_symbolic_tensor(tensor) and tensor.graph is tf.compat.v1.get_default_graph()
-    return inside and tensor.op.type in kinds
 
 
 @tf_private.custom_gradient
@@ -41,7 +36,7 @@ def _as_if_activated(pooled: tf.Tensor, bias: tf.Tensor) -> tuple:
 
 def _product_and_bias(before: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     channels = before.shape[-1]
-    if _made_by(before, "AddV2", "BiasAdd"):
+    if made_by(before, "AddV2", "BiasAdd"):
         product, bias = before.op.inputs
         per_channel = bias.shape[-1:] == [channels] and bias.shape.num_elements() == channels
         if per_channel and product.shape.as_list() == before.shape.as_list():
@@ -49,8 +44,12 @@ def _product_and_bias(before: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return before, tf.zeros(channels, before.dtype)
 
 
-def call(layer: keras.Layer, _: Target, original: Callable, inputs: tf.Tensor) -> Nest:
-    if not (_made_by(inputs, "Relu") and inputs.dtype.is_floating and inputs.shape[-1]):
+def call(layer: keras.Layer, target: Target, original: Callable, inputs: tf.Tensor) -> Nest:
+    if target.has_kernel_for(inputs) and inputs.shape.rank == 4:
+        return max_pool(inputs, layer.pool_size, layer.strides, layer.padding)
+    if target.has_kernel_for(inputs) and inputs.shape.rank == 3:
+        return tf.squeeze(max_pool(inputs[:, None], (1, *layer.pool_size), (1, *layer.strides), layer.padding), 1)
+    if not (made_by(inputs, "Relu") and inputs.dtype.is_floating and inputs.shape[-1]):
         return NotImplemented
     product, bias = _product_and_bias(inputs.op.inputs[0])
     return _as_if_activated(original(_straight_through(product, tf.stop_gradient(inputs))), bias)
@@ -60,4 +59,4 @@ def _bias_and_relu(x: tf.Tensor) -> tf.Tensor:
     return tf.nn.relu(x + tf.reduce_mean(x, list(range(x.shape.rank - 1))) * -0.5)
 
 
-REWRITE = Rewrite("pool_first", KINDS, declines, call, upstream=_bias_and_relu)
+REWRITE = Rewrite("pool_first", KINDS, declines, call, upstream=_bias_and_relu, kernels=("pooling", "activation"))

@@ -12,6 +12,8 @@ import tensorflow as tf
 from trainer.aliases import Nest
 from trainer.compilation.rewrites.base import Rewrite, Target
 from trainer.compilation.rewrites.cells import CELLS
+from trainer.compilation.rewrites.on_kernels.convolution import dense
+from trainer.compilation.rewrites.on_kernels.recurrent import recurrence
 from trainer.compilation.rewrites.products import project
 from trainer.compilation.rewrites.time_loop import TimeLoop
 from trainer.devices import hardware
@@ -50,10 +52,15 @@ def inner_loop(
     states = [tf.cast(state, tf.float32) for state in keras.tree.flatten(initial_state)]
     loop = TimeLoop(CELLS[type(layer)], target, len(states), mask is not None, layer.return_sequences)
     mask = tf.ones(keras.ops.shape(sequences)[:2], tf.bool) if mask is None else tf.cast(mask, tf.bool)
-    parts = [tf.split(x, _lanes(sequences.shape[0], target)) for x in (sequences, mask, *states)]
-    results = [_run(layer, loop, *lane) for lane in zip(*parts, strict=True)]
-    outputs, *states = (tf.concat(list(lanes), 0) for lanes in zip(*results, strict=True))
-    return outputs[:, -1], outputs, states
+    sequences, mask = (sequences[:, ::-1], mask[:, ::-1]) if layer.go_backwards else (sequences, mask)
+    run = _on_kernels if target.has_kernel_for(sequences) else _in_lanes
+    results = run(layer.cell, loop, sequences, mask, states)
+    outputs = results[-1] if loop.sequences else results[0][:, None]
+    if loop.masked:
+        # A masked step repeats the last output, and before the first real step that is zero, whatever the state.
+        shown = mask if layer.zero_output_for_mask else tf.cumsum(tf.cast(mask, tf.int32), 1) > 0
+        outputs = tf.where((shown if loop.sequences else shown[:, -1:])[:, :, None], outputs, 0.0)
+    return outputs[:, -1], outputs, results[: len(states)]
 
 
 def _lanes(rows: int | None, target: Target) -> int | list[int]:
@@ -63,23 +70,52 @@ def _lanes(rows: int | None, target: Target) -> int | list[int]:
     return [(rows + lane) // lanes for lane in range(lanes)]
 
 
-def _run(
-    layer: keras.Layer, loop: TimeLoop, sequences: tf.Tensor, mask: tf.Tensor, *states: tf.Tensor
+def _biases(cell: keras.Layer) -> tuple[tf.Tensor | None, tf.Tensor]:
+    """Of the inputs' product, and of the recurrent one."""
+    if cell.bias is not None and cell.bias.shape.rank == 2:
+        return cell.bias[0], tf.cast(cell.bias[1], tf.float32)
+    return cell.bias, tf.zeros(cell.kernel.shape[1])
+
+
+def _swapped(x: tf.Tensor) -> tf.Tensor:
+    """Between the batch first and time first."""
+    return tf.transpose(x, [1, 0, 2])
+
+
+def _in_lanes(cell: keras.Layer, loop: TimeLoop, x: tf.Tensor, mask: tf.Tensor, states: list) -> list[tf.Tensor]:
+    """The last states, followed by every step's output if that is wanted."""
+
+    def run(x: tf.Tensor, mask: tf.Tensor, *states: tf.Tensor) -> list[tf.Tensor]:
+        bias, recurrent_bias = _biases(cell)
+        projected, kernel = (
+            project(_swapped(x), cell.kernel, bias, loop.target),
+            tf.cast(cell.recurrent_kernel, x.dtype),
+        )
+        return _looped(loop, mask, projected, kernel, recurrent_bias, *states)
+
+    parts = [tf.split(one, _lanes(x.shape[0], loop.target)) for one in (x, mask, *states)]
+    return [tf.concat(list(lanes), 0) for lanes in zip(*map(run, *parts, strict=True), strict=True)]
+
+
+def _looped(
+    loop: TimeLoop, mask: tf.Tensor, projected: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor, *states: tf.Tensor
 ) -> list[tf.Tensor]:
-    cell = layer.cell
-    x, mask = tf.transpose(sequences, [1, 0, 2]), tf.transpose(mask)[:, :, None]
-    x, mask = (x[::-1], mask[::-1]) if layer.go_backwards else (x, mask)
-    bias, recurrent_bias = cell.bias, tf.zeros(cell.kernel.shape[1])
-    if bias is not None and bias.shape.rank == 2:
-        bias, recurrent_bias = bias[0], tf.cast(bias[1], tf.float32)
-    projected = project(x, cell.kernel, bias, loop.target)
-    results = loop(projected, tf.cast(cell.recurrent_kernel, x.dtype), recurrent_bias, mask, list(states))
-    outputs = results[-1] if loop.sequences else results[0][None]
-    if loop.masked:
-        # A masked step repeats the last output, and before the first real step that is zero, whatever the state.
-        shown = mask if layer.zero_output_for_mask else tf.cumsum(tf.cast(mask, tf.int32)) > 0
-        outputs = tf.where(shown if loop.sequences else shown[-1:], outputs, 0.0)
-    return [tf.transpose(outputs, [1, 0, 2]), *results[: len(states)]]
+    """Only `projected` has time first."""
+    results = loop(projected, kernel, bias, _swapped(mask[:, :, None]), list(states))
+    return [*results[: len(states)], *map(_swapped, results[len(states) :])]
 
 
-REWRITE = Rewrite("hoisted_recurrence", tuple(CELLS), declines, inner_loop, "inner_loop")
+def _on_kernels(cell: keras.Layer, loop: TimeLoop, x: tf.Tensor, mask: tf.Tensor, states: list) -> list[tf.Tensor]:
+    def plain(projected: tf.Tensor, *rest: tf.Tensor) -> list[tf.Tensor]:
+        return _looped(loop, mask, _swapped(projected), *rest)
+
+    bias, recurrent_bias = _biases(cell)
+    weights = (cell.recurrent_kernel, recurrent_bias)
+    return recurrence(
+        dense(x, cell.kernel, bias), *weights, mask if loop.masked else None, states, loop.sequences, plain
+    )
+
+
+REWRITE = Rewrite(
+    "hoisted_recurrence", tuple(CELLS), declines, inner_loop, "inner_loop", kernels=("convolution", "recurrent")
+)

@@ -1,0 +1,137 @@
+"""`compile.kernels` in whole runs."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+from support import *
+
+from trainer.errors import BadInput
+from trainer.kernels import bridge
+from trainer.kernels.library import BuildFailed, Library
+
+KERNELS = [*GRAPH, "compile.kernels=true"]
+
+
+def convnet(side=8):
+    x = keras.Input((side, side, 3))
+    stem = layers.Conv2D(5, 3, padding="same", activation="relu")(x)
+    branch = layers.BatchNormalization()(layers.Conv2D(5, 3, padding="same", use_bias=False)(stem))
+    pooled = layers.GlobalAveragePooling2D()(layers.MaxPool2D()(layers.ReLU()(stem + branch)))
+    model = keras.Model(x, layers.Dense(3)(pooled))
+    model.compile(keras.optimizers.SGD(0.1), keras.losses.SparseCategoricalCrossentropy(True))
+    return model
+
+
+def images(rows=20, side=8):
+    return np.random.default_rng(0).normal(size=(rows, side, side, 3)).astype("float32"), np.arange(rows) % 3
+
+
+@pytest.mark.parametrize("mode", [GRAPH, XLA, EAGER], ids=["graph", "xla", "eager"])
+def test_a_run_on_kernels_is_keras_s_and_says_which_ran(mode):
+    arguments = dict(zip("xy", images(), strict=True), batch_size=8, epochs=2, validation_data=images(11))
+    assert_like_keras(convnet, lambda: arguments, [*mode, "compile.kernels=true", "run_dir=run"])
+    ran = summary("run")["effective"]
+    assert ran["kernels"] == ["activation", "batch_norm", "convolution", "pooling"]
+    assert ran["xla_reach"] == ("update" if mode == XLA else None)
+
+
+def test_images_of_changing_sizes():
+    specs = (tf.TensorSpec([None, None, None, 3]), tf.TensorSpec([None], tf.int64))
+    batches = [images(3, 8), images(2, 11), images(4, 5)]
+    stream = tf.data.Dataset.from_generator(lambda: batches, output_signature=specs).repeat()
+    assert_like_keras(lambda: convnet(None), lambda: {"x": stream, "steps_per_epoch": 3, "epochs": 2}, KERNELS)
+
+
+def test_two_replicas_give_the_weights_of_one():
+    arguments = dict(zip("xy", classes(37), strict=True), batch_size=8, epochs=2)
+    overrides = [*KERNELS, *replicas(2), "run_dir=run"]
+    assert_like_keras(lambda: classifier(layers.LayerNormalization()), lambda: arguments, overrides)
+    assert summary("run")["effective"]["kernels"] == ["convolution", "layer_norm"]
+
+
+def test_a_resumed_run_ends_with_the_same_bits_and_saves_plain_keras():
+    whole, resumed = seeded(convnet), seeded(convnet)
+    fit(whole, *images(), batch_size=8, epochs=4, overrides=KERNELS)
+    fit(seeded(convnet), *images(), batch_size=8, epochs=2, overrides=[*KERNELS, "run_dir=run"])
+    fit(resumed, *images(), batch_size=8, epochs=4, overrides=[*KERNELS, "run_dir=run"])
+    assert_same_weights(whole, resumed, 0)
+    graph = tf.function(resumed).get_concrete_function(tf.zeros([1, 8, 8, 3])).graph
+    assert not [op for op in graph.get_operations() if op.type.startswith(bridge.OP_PREFIX)]
+
+
+@pytest.fixture
+def compiling(clock, monkeypatch):
+    """Kernels are the fastest, and are ready once the tuner has asked so many times."""
+    clock.by_plan, clock.asks_until_kernels = lambda plan: 0.1 if plan.kernels else 1, 0
+    return clock
+
+
+def test_auto_trains_on_stock_ops_until_kernels_are_compiled_and_the_next_run_starts_on_them(compiling):
+    compiling.asks_until_kernels = 3
+    found = tuned(classifier(), ["run_dir=run"], epochs=80)
+    first_on_kernels = next(step for step, plan in enumerate(compiling.ran) if plan.kernels)
+    assert found.leader.plan.kernels and any(plan.jit_compile for plan in compiling.ran[:first_on_kernels])
+    assert summary("run")["effective"]["kernels"] == ["convolution"]
+    compiling.ran.clear()
+    tuned(classifier(), epochs=1000, callbacks=[keras.callbacks.EarlyStopping("loss", min_delta=9)])
+    assert compiling.ran[0].kernels
+
+
+def test_a_run_does_not_wait_for_the_kernels_of_a_remembered_plan(compiling, monkeypatch):
+    tuned(classifier(), epochs=80)
+    compiling.ran.clear()
+    compiling.asks_until_kernels = np.inf
+    monkeypatch.setattr(Library, "has", lambda *_: False)
+    tuned(classifier(), epochs=80)
+    assert not any(plan.kernels for plan in compiling.ran)
+
+
+@pytest.mark.parametrize("override", ["compile.kernels=false", "compile.rewrites=false", "deterministic=true"])
+def test_auto_leaves_kernels_out(compiling, override):
+    tuned(classifier(), [override, "run_dir=run"])
+    assert not any(plan.kernels for plan in compiling.ran) and summary("run")["effective"]["kernels"] == []
+
+
+def test_without_numba_auto_says_so_and_a_pinned_run_is_refused(compiling, monkeypatch):
+    monkeypatch.setattr(bridge, "obstacle", lambda: "Numba is not installed")
+    found = tuned(classifier())
+    assert "Our CPU kernels are not used, since Numba is not installed." in found.notes
+    assert not any(plan.kernels for plan in found.trials)
+    with pytest.raises(BadInput, match="since Numba is not installed"):
+        fit(classifier(), *classes(), overrides=KERNELS)
+
+
+def test_auto_goes_on_when_kernels_do_not_compile(clock, monkeypatch):
+    def fail(*_):
+        raise BuildFailed("Traceback\nMemoryError")
+
+    monkeypatch.setattr(Library, "is_ready", fail)
+    found = tuned(classifier())
+    assert found.leader.plan.jit_compile and any("did not compile: MemoryError" in note for note in found.notes)
+
+
+@pytest.mark.parametrize("other", ["compile.rewrites=false", "compile.xla_reach=block"])
+def test_choices_that_leave_kernels_nothing_are_refused(other):
+    with pytest.raises(BadInput, match=other.split("=")[0]):
+        fit(classifier(), *classes(), overrides=["compile.kernels=true", other])
+
+
+LOADED = """
+import sys
+from support import *
+
+for overrides in (["compile.kernels=false"], [], ["compile.kernels=true"]):
+    fit(classifier(), *classes(), overrides=overrides)
+    print([name for name in ("llvmlite", "numba") if name in sys.modules])
+"""
+
+
+def test_training_never_loads_numba_and_a_short_run_not_even_llvm(process):
+    assert process(program=("-c", LOADED)).out.split("\n")[:3] == ["[]", "[]", "['llvmlite']"]
+
+
+def test_explain_lists_the_kernels(cli):
+    chosen = ["model=mlp", "data=digits", *KERNELS]
+    assert "our CPU kernels for activation, convolution" in cli("explain", *chosen).out

@@ -1,0 +1,137 @@
+"""Layers on our kernels give the outputs, gradients and state of the layers as Keras runs them."""
+
+import functools
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from keras import layers
+from support import *
+from test_rewrites import check, masked
+
+from trainer.compilation.compiler import Compiler
+from trainer.compilation.plan import Plan
+from trainer.config.schema import REWRITES
+
+yes_no = st.booleans()
+on_kernels = functools.partial(check, reach=None, kernels=True)
+IMAGE, SEQUENCE = (3, 7, 6, 4), (3, 9, 4)
+LAYERS = {
+    "conv2d": ("direct_convolution", lambda: layers.Conv2D(5, (3, 2), (2, 1), "same", activation="relu"), IMAGE),
+    "dilated": ("direct_convolution", lambda: layers.Conv2D(5, 2, dilation_rate=(2, 3), use_bias=False), IMAGE),
+    "grouped": ("direct_convolution", lambda: layers.Conv2D(6, 3, groups=2, activation="silu"), IMAGE),
+    "causal": ("direct_convolution", lambda: layers.Conv1D(3, 3, 1, "causal", dilation_rate=2), SEQUENCE),
+    "strided 1d": ("direct_convolution", lambda: layers.Conv1D(3, 4, 2, "same", activation="softmax"), SEQUENCE),
+    "depthwise": ("direct_convolution", lambda: layers.DepthwiseConv2D(3, 2, "same", activation="relu"), IMAGE),
+    "depthwise 1d": ("direct_convolution", lambda: layers.DepthwiseConv1D(3), SEQUENCE),
+    "separable": ("direct_convolution", lambda: layers.SeparableConv2D(5, 3, padding="same"), IMAGE),
+    "separable 1d": ("direct_convolution", lambda: layers.SeparableConv1D(5, 2, 2, activation="gelu"), SEQUENCE),
+    "transposed": ("direct_convolution", lambda: layers.Conv2DTranspose(3, 4, 2, "same", activation="relu"), IMAGE),
+    "transposed 1d": ("direct_convolution", lambda: layers.Conv1DTranspose(3, 2, 3), SEQUENCE),
+    "dense": ("flat_dense", lambda: layers.Dense(5, "relu"), (3, 4)),
+    "einsum": ("flat_dense", lambda: layers.EinsumDense("abc,cde->abde", (9, 2, 3), "gelu", "de"), SEQUENCE),
+    "batch norm": ("fused_batch_norm", lambda: layers.BatchNormalization(momentum=0.7), IMAGE),
+    "batch norm of rows": ("fused_batch_norm", lambda: layers.BatchNormalization(center=False, scale=False), (5, 4)),
+    "frozen batch norm": ("fused_batch_norm", lambda: layers.BatchNormalization(trainable=False), SEQUENCE),
+    "layer norm": ("fused_layer_norm", layers.LayerNormalization, SEQUENCE),
+    "rms norm": ("fused_layer_norm", layers.RMSNormalization, SEQUENCE),
+    "pooling": ("pool_first", lambda: layers.MaxPool2D(3, 2, "same"), IMAGE),
+    "pooling 1d": ("pool_first", layers.MaxPool1D, SEQUENCE),
+    "relu6": ("fused_activation", lambda: layers.ReLU(6.0), IMAGE),
+    "silu": ("fused_activation", lambda: layers.Activation("silu"), (3, 4)),
+    "lstm": ("hoisted_recurrence", lambda: layers.LSTM(5), SEQUENCE),
+    "gru": ("hoisted_recurrence", lambda: layers.GRU(5, return_sequences=True), SEQUENCE),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("how", [{}, {"dynamic": True}, {"order": 2}], ids=["static", "any batch", "second order"])
+def test_a_layer(name, how):
+    rewrite, make, shape = LAYERS[name]
+    if "order" in how and name == "grouped":
+        pytest.skip("Keras itself has no such gradient on a CPU")
+    on_kernels(rewrite, make(), [shape], **how)
+
+
+@settings(max_examples=12)
+@given(
+    st.sampled_from([layers.LSTM, layers.GRU, layers.SimpleRNN]),
+    st.fixed_dictionaries(
+        dict.fromkeys(["return_sequences", "go_backwards", "use_bias", "zero_output_for_mask"], yes_no)
+    ),
+    yes_no,
+)
+def test_recurrent_layers_with_masks_and_states(kind, options, has_mask):
+    def build(x, state):
+        states = [state, -state][: 1 + (kind is layers.LSTM)]
+        return kind(3, return_state=True, **options)(masked(x) if has_mask else x, initial_state=states)
+
+    on_kernels("hoisted_recurrence", build, [(5, 6, 4), (5, 3)])
+
+
+@settings(max_examples=8)
+@given(yes_no, st.sampled_from([None, "keys", "pairs"]), st.sampled_from([1, 2]))
+def test_attention(causal, mask, order):
+    def build(x, memory):
+        allowed = x[:, :, :1] * keras.ops.transpose(memory[:, :, :1], (0, 2, 1)) > 0.5 if mask == "pairs" else None
+        memory = masked(memory) if mask == "keys" else memory
+        return layers.MultiHeadAttention(2, 3, 4)(x, memory, attention_mask=allowed, use_causal_mask=causal)
+
+    on_kernels("fused_attention", build, [(3, 5, 6), (3, 4, 6)], order=order)
+
+
+def ops_that_feed(outputs):
+    """Past the ops that tie a result to its gradient, which Grappler takes apart."""
+    seen, pending = set(), list(outputs)
+    while pending:
+        tensor = pending.pop()
+        inputs = [tensor.op.inputs[tensor.value_index]] if tensor.op.type == "IdentityN" else tensor.op.inputs
+        pending += inputs if tensor.op not in seen or tensor.op.type == "IdentityN" else []
+        seen.add(tensor.op)
+    return sorted(op.type.removeprefix("Trainer") for op in seen if op.type.startswith("Trainer"))
+
+
+@pytest.mark.parametrize(
+    ("body", "activations"),
+    [
+        (lambda x, norm: layers.ReLU()(norm), 0),
+        (lambda x, norm: layers.Activation("silu")(norm), 0),
+        (lambda x, norm: layers.ReLU(6.0)(layers.Add()([x, norm])), 1),
+        (lambda x, norm: layers.ReLU()(norm) * norm, 1),
+        (lambda x, norm: layers.ReLU()(norm + keras.ops.mean(x, 0, keepdims=True)), 2),
+        (lambda x, norm: layers.MaxPool2D()(layers.Conv2D(3, 2, activation="relu")(norm)), 1),
+    ],
+    ids=["relu", "silu", "residual", "used twice", "broadcast", "pooled"],
+)
+def test_fused_layers_give_every_gradient_and_run_fewer_passes(body, activations):
+    x, data = keras.Input(IMAGE[1:]), tf.constant(np.random.default_rng(0).normal(size=IMAGE), tf.float32)
+    model = keras.Model(x, body(x, layers.BatchNormalization()(x)))
+
+    def gradients(data):
+        with tf.GradientTape() as tape:
+            tape.watch(data)
+            loss = tf.reduce_sum(tf.sin(model(data, training=True)))
+        return [loss, *tape.gradient(loss, [data, *(weight.value for weight in model.trainable_weights)])]
+
+    entry = Compiler(model, Plan(rewrites=REWRITES, kernels=True)).entry(gradients)
+    for ours, theirs in zip(entry(data), gradients(data), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+    assert ops_that_feed(entry.trace(data).outputs).count("Activation") == activations
+
+
+def test_a_tape_that_starts_between_two_fused_layers_gets_its_gradient():
+    model = keras.Sequential([keras.Input((4,)), layers.BatchNormalization(), layers.ReLU()])
+
+    def gradient(data):
+        between = model.layers[0](data, training=True)
+        with tf.GradientTape() as tape:
+            tape.watch(between)
+            outputs = model.layers[1](between)
+        return tape.gradient(outputs, between)
+
+    data = np.random.default_rng(0).normal(size=(8, 4)).astype("float32")
+    found = Compiler(model, Plan(rewrites=REWRITES, kernels=True)).entry(gradient)(tf.constant(data))
+    np.testing.assert_array_equal(found, data > data.mean(0))

@@ -1,0 +1,338 @@
+"""Each kernel against the same arithmetic in float64, between guard pages.
+
+With KERNEL_FUZZ=20 in the environment, each test draws 20 times as many cases.
+"""
+
+import itertools
+import os
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from guard_pages import guard_every_op
+from hypothesis import assume, example, given, settings
+from hypothesis import strategies as st
+
+from trainer.compilation.rewrites.on_kernels.activation import KINDS, activate
+from trainer.compilation.rewrites.on_kernels.attention import attend
+from trainer.compilation.rewrites.on_kernels.batch_norm import batch_norm
+from trainer.compilation.rewrites.on_kernels.convolution import Window, convolve
+from trainer.compilation.rewrites.on_kernels.layer_norm import layer_norm
+from trainer.compilation.rewrites.on_kernels.pooling import max_pool
+from trainer.compilation.rewrites.on_kernels.recurrent import recurrence
+from trainer.kernels import bridge
+
+yes_no, thread_counts = st.booleans(), st.sampled_from([1, 2, 7])
+channels = st.sampled_from([1, 2, 3, 5, 8, 13, 16, 17, 33, 70, 130])
+
+
+def cases(count):
+    return settings(max_examples=count * int(os.environ.get("KERNEL_FUZZ", 1)))
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+@pytest.fixture(autouse=True)
+def between_guard_pages(monkeypatch):
+    bridge.op("activation", "activation")(tf.zeros(1), None, activation=0)  # starts the workers for the real cores
+    guard_every_op(monkeypatch)
+
+
+def normal(*shapes):
+    random = np.random.default_rng(0)
+    return [random.normal(size=shape).astype("float32") for shape in shapes]
+
+
+def results(function, arrays, dtype):
+    tensors = [tf.constant(one, dtype) for one in arrays]
+    with tf.GradientTape() as tape:
+        tape.watch(tensors)
+        outputs = tf.nest.flatten(function(*tensors))
+    seeds = [tf.constant(one, dtype) for one in normal(*(output.shape for output in outputs))]
+    return [one.numpy() for one in (*outputs, *tape.gradient(outputs, tensors, seeds, "zero"))]
+
+
+def assert_agree(kernel, reference, arrays, threads=2, tolerance=4e-6):
+    """In the outputs and every gradient."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(bridge, "threads", lambda: threads)
+        found = results(kernel, arrays, tf.float32)
+    for ours, exact in zip(found, results(reference, arrays, tf.float64), strict=True):
+        assert ours.shape == exact.shape
+        np.testing.assert_allclose(ours, exact, rtol=0, atol=tolerance * np.abs(exact).max(initial=1))
+
+
+def taps_of(x, size, strides, dilations, padding, fill=0.0):
+    """For each tap, the inputs that it meets. The padding is worked out here, apart from the product's code."""
+    pads, outputs = [], []
+    for length, taps, stride, dilation in zip(x.shape[1:3], size, strides, dilations, strict=True):
+        reach = (taps - 1) * dilation + 1
+        outputs.append(len(range(0, length - reach + 1 if padding == "valid" else length, stride)))
+        assume(outputs[-1])
+        more = max((outputs[-1] - 1) * stride + reach - length, 0)
+        pads.append((reach - 1, 0) if padding == "causal" else (more // 2, more - more // 2))
+    x = tf.pad(x, [(0, 0), *pads, (0, 0)], constant_values=fill)
+    return {
+        (i, j): x[:, i * dilations[0] :: strides[0], j * dilations[1] :: strides[1]][:, : outputs[0], : outputs[1]]
+        for i, j in itertools.product(*map(range, size))
+    }
+
+
+def convolved(x, filter, window):
+    groups, y = x.shape[-1] // filter.shape[2], 0
+    for tap, met in taps_of(x, filter.shape[:2], *window[:3]).items():
+        met = tf.reshape(met, [np.prod(met.shape[:3]), groups, filter.shape[2]]), met.shape[:3]
+        weights = tf.reshape(filter[tap], [filter.shape[2], groups, -1])
+        y += tf.reshape(tf.einsum("pgc,cgk->pgk", met[0], weights), [*met[1], filter.shape[3]])
+    return y
+
+
+windows = st.builds(Window, pairs(1, 3), pairs(1, 2), st.sampled_from(["valid", "same", "causal"]), st.just(False))
+
+
+@cases(40)
+@given(
+    st.integers(0, 5), pairs(1, 14), channels, channels, pairs(1, 4), windows, st.integers(1, 3), yes_no, thread_counts
+)
+@example(3, (40, 33), 20, 18, (3, 3), Window(padding="same"), 1, True, 7)
+@example(2, (30, 30), 1, 40, (5, 5), Window(), 1, True, 2)
+@example(1, (1, 700), 200, 300, (1, 1), Window(), 1, True, 2)
+@example(2, (2, 2), 5, 3, (7, 7), Window((2, 2), padding="same"), 1, False, 2)
+def test_convolution(rows, image, depth, width, size, window, groups, biased, threads):
+    arrays = normal((rows, *image, depth * groups), (*size, depth, width * groups), *[width * groups] * biased)
+    taps_of(arrays[0], size, *window[:3])
+    assert_agree(
+        lambda x, filter, bias=None: convolve(x, filter, bias, window),
+        lambda x, filter, bias=0: convolved(x, filter, window) + bias,
+        arrays,
+        threads,
+    )
+
+
+@cases(20)
+@given(st.integers(0, 4), pairs(1, 20), channels, pairs(1, 5), windows, yes_no, thread_counts)
+@example(2, (16, 16), 300, (3, 3), Window(padding="same"), True, 7)
+def test_depthwise_convolution(rows, image, depth, size, window, relu, threads):
+    arrays = [np.round(4 * one) / 4 for one in normal((rows, *image, depth), (*size, 1, depth), depth)]  # exact sums
+    taps_of(arrays[0], size, *window[:3])
+    assert_agree(
+        lambda x, filter, bias: convolve(x, filter, bias, window, relu),
+        lambda x, filter, bias: (tf.nn.relu if relu else tf.identity)(convolved(x, filter, window) + bias),
+        arrays,
+        threads,
+    )
+
+
+@cases(15)
+@given(st.integers(1, 3), pairs(1, 9), channels, channels, pairs(1, 4), pairs(1, 3), yes_no, thread_counts)
+def test_transposed_convolution(rows, image, depth, width, size, strides, same, threads):
+    padding = "same" if same else "valid"
+    assert_agree(
+        lambda x, filter, bias: convolve(x, filter, bias, Window(strides, (1, 1), padding, transposed=True)),
+        lambda x, filter, bias: keras.ops.conv_transpose(x, filter, strides, padding) + bias,
+        normal((rows, *image, depth), (*size, width, depth), width),
+        threads,
+    )
+
+
+@cases(15)
+@given(st.integers(0, 4), pairs(1, 12), channels, pairs(1, 3), pairs(1, 4), st.sampled_from(["valid", "same"]))
+@example(9, (30, 30), 19, (3, 3), (2, 2), "same")
+def test_max_pooling_gives_a_tie_to_the_first(rows, image, depth, size, strides, padding):
+    def reference(x):
+        met = tf.stack(list(taps_of(x, size, strides, (1, 1), padding, -np.inf).values()), -1)
+        return tf.gather(met, np.argmax(met, -1), batch_dims=4)
+
+    arrays = [np.round(one) for one in normal((rows, *image, depth))]
+    taps_of(arrays[0], size, strides, (1, 1), padding)
+    assert_agree(lambda x: max_pool(x, size, strides, padding), reference, arrays)
+
+
+@cases(20)
+@given(st.sampled_from([1, 2, 7, 100, 3001]), channels, st.sampled_from([0, 1000]), yes_no, thread_counts)
+@example(70_000, 3, 1000, True, 1)
+def test_batch_norm(rows, depth, level, from_batch, threads):
+    x, gamma, beta, mean, deviation = normal((rows, depth), *[depth] * 4)
+
+    def normalized(function):
+        def apply(x, gamma, beta):
+            moving = None if from_batch else [tf.constant(one, x.dtype) for one in (mean + level, deviation**2 + 0.1)]
+            y, *moments = function(x, gamma, beta, 0.25, moving)
+            return y, *map(tf.stop_gradient, moments)
+
+        return apply
+
+    def reference(x, gamma, beta, epsilon, moving):
+        mean, variance = moving or tf.nn.moments(x, [0])
+        return (x - mean) / tf.sqrt(variance + epsilon) * gamma + beta, mean, variance
+
+    # A mean of 1000 is itself rounded by 3e-5 in float32.
+    assert_agree(normalized(batch_norm), normalized(reference), [x + level, gamma, beta], threads, 4e-6 + level * 5e-7)
+
+
+@cases(15)
+@given(st.sampled_from([0, 1, 9, 700]), channels, st.sampled_from([0, 1000]), yes_no, thread_counts)
+def test_layer_and_rms_norm(rows, depth, level, centred, threads):
+    def reference(x, gamma, beta=0):
+        x -= tf.reduce_mean(x, -1, keepdims=True) * centred
+        return x / tf.sqrt(tf.reduce_mean(x * x, -1, keepdims=True) + 0.25) * gamma + beta
+
+    x, *weights = normal((rows, depth), *[depth] * (1 + centred))
+    tolerance = 4e-6 + level * 5e-7
+    assert_agree(
+        lambda x, gamma, beta=None: layer_norm(x, gamma, beta, 0.25),
+        reference,
+        [x + level, *weights],
+        threads,
+        tolerance,
+    )
+
+
+@pytest.mark.parametrize("function", KINDS, ids=lambda function: function.__name__)
+def test_activations_are_accurate_far_from_zero_too(function):
+    x = np.r_[np.linspace(-12, 12, 40_001), 0, 6, -100, 100, -1e30, 1e30, 1e-20].astype("float32")
+    found, exact = results(lambda x: activate(x, function), [x], tf.float32), results(function, [x], tf.float64)
+    for ours, theirs in zip(found, exact, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-6, atol=3e-6)
+
+
+def recurred(x, kernel, bias, h, c, mask):
+    gates, outputs = kernel.shape[1] // kernel.shape[0], []
+    for step in range(x.shape[1]):
+        own, recurrent = tf.split(x[:, step], gates, -1), tf.split(h @ kernel + bias * (gates == 3), gates, -1)
+        sums, new_c = [a + b for a, b in zip(own, recurrent, strict=True)], c
+        if gates == 4:
+            new_c = tf.sigmoid(sums[1]) * c + tf.sigmoid(sums[0]) * tf.tanh(sums[2])
+            new_h = tf.sigmoid(sums[3]) * tf.tanh(new_c)
+        elif gates == 3:
+            new_h = tf.sigmoid(sums[0]) * h + tf.sigmoid(-sums[0]) * tf.tanh(
+                own[2] + tf.sigmoid(sums[1]) * recurrent[2]
+            )
+        else:
+            new_h = tf.tanh(sums[0])
+        h, c = (tf.where(mask[:, step, None], *pair) for pair in ((new_h, h), (new_c, c)))
+        outputs.append(h)
+    return h, c, tf.stack(outputs, 1)
+
+
+@cases(20)
+@given(
+    st.sampled_from([0, 1, 3, 9, 101]), st.integers(1, 6), channels, st.sampled_from([1, 3, 4]), yes_no, thread_counts
+)
+def test_recurrence(rows, steps, units, gates, masked, threads):
+    x, kernel, h, c, marks = normal(
+        (rows, steps, gates * units), (units, gates * units), *[(rows, units)] * 2, (rows, steps)
+    )
+    mask, bias, count = marks > (-0.5 if masked else -np.inf), kernel[0], 1 + (gates == 4)
+
+    def ours(x, kernel, *states):
+        return recurrence(x, kernel, tf.constant(bias), mask if masked else None, list(states), True, None)
+
+    def reference(x, kernel, *states):
+        *last, outputs = recurred(x, kernel, bias.astype("float64"), states[0], states[-1], mask)
+        return *last[:count], outputs
+
+    assert_agree(ours, reference, [x, kernel / np.float32(units**0.5), *[h, c][:count]], threads)
+
+
+@cases(25)
+@given(
+    st.integers(0, 3),
+    pairs(1, 60),
+    pairs(1, 3),
+    channels,
+    channels,
+    st.none() | st.tuples(*[yes_no] * 3),
+    yes_no,
+    thread_counts,
+)
+def test_attention(rows, lengths, heads, depth, width, mask_axes, causal, threads):
+    (queries, keys), (key_heads, sharing), mask = lengths, heads, None
+    if mask_axes:
+        whole = (rows, key_heads * sharing, queries)
+        shape = [size if is_whole else 1 for size, is_whole in zip(whole, mask_axes, strict=True)]
+        mask = tf.constant(normal((*shape, keys))[0] > 0.5)
+
+    def reference(query, key, value):
+        key, value = (tf.gather(one, np.arange(key_heads * sharing) // sharing, axis=2) for one in (key, value))
+        allowed = (True if mask is None else mask.numpy()) & (np.tri(queries, keys, dtype=bool) | (not causal))
+        scores = tf.where(allowed, tf.einsum("nqhd,nkhd->nhqk", query, key) * depth**-0.5, -1e30)
+        return tf.einsum("nhqk,nkhd->nqhd", tf.nn.softmax(scores), value)
+
+    arrays = normal(
+        (rows, queries, key_heads * sharing, depth), (rows, keys, key_heads, depth), (rows, keys, key_heads, width)
+    )
+    assert_agree(lambda *inputs: attend(*inputs, mask, causal, depth**-0.5, None), reference, arrays, threads)
+
+
+ONES = np.ones(9, "float32")
+SPREADING = {
+    "convolution": (
+        lambda x: convolve(x, tf.ones([3, 3, 9, 2]), None, Window(padding="same"), relu=True),
+        np.s_[1, 1:4, 2:5],
+    ),
+    "batch norm": (lambda x: batch_norm(x, ONES, ONES, 0.1, None)[0], np.s_[..., 4]),
+    "layer norm": (lambda x: layer_norm(x, ONES, ONES, 0.1), np.s_[1, 2, 3]),
+    "pooling": (lambda x: max_pool(x, (2, 2), (2, 2), "valid"), np.s_[1, 1, 1, 4]),
+    "gelu": (lambda x: activate(x, keras.activations.gelu), np.s_[1, 2, 3, 4]),
+    "attention": (lambda x: attend(x, tf.ones_like(x), tf.ones_like(x), None, False, 1.0, None), np.s_[1, 2, 3]),
+}
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("name", SPREADING)
+def test_a_number_that_is_not_finite_reaches_the_outputs_that_depend_on_it_and_no_others(name, bad):
+    (function, reached), [x] = SPREADING[name], normal((2, 6, 6, 9))
+    x[1, 2, 3, 4] = bad
+    y = function(tf.constant(x)).numpy()
+    expected = np.ones(y.shape, bool)
+    expected[reached] = False
+    np.testing.assert_array_equal(np.isfinite(y), expected)
+
+
+WINDOW = Window().settings(tf.zeros([2, 5, 5, 3]), tf.zeros([2, 2, 3, 4])) | {"relu": 0}
+
+
+@pytest.mark.parametrize(
+    ("shapes", "changed"),
+    [
+        ([(2, 5, 5, 2), (2, 2, 3, 4), (4,)], {}),
+        ([(2, 5, 5, 3), (2, 2, 3, 4), (5,)], {}),
+        ([(2, 5, 15), (2, 2, 3, 4), (4,)], {}),
+        ([(2, 5, 5, 3), (0, 2, 3, 4), (4,)], {}),
+        *(([(2, 5, 5, 3), (2, 2, 3, 4), (4,)], {name: 0}) for name in ("stride_h", "groups", "threads")),
+        ([(2, 5, 5, 3), (2, 2, 3, 4), (4,)], {"top": -1}),
+        ([(2, 5, 5, 3), (2, 2, 3, 4), (4,)], {"out_h": 2**30, "out_w": 2**30}),
+    ],
+)
+def test_shapes_and_settings_that_do_not_fit_are_an_error_of_tensorflow_s(shapes, changed):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"TrainerConvolve takes x\[n h w c\]"):
+        bridge.op("convolution", "convolve")(*map(tf.zeros, shapes), **WINDOW | changed)
+
+
+@cases(30)
+@given(st.data())
+def test_a_window_that_no_layer_would_ask_for_stays_inside_the_tensors(data):
+    family, name = data.draw(
+        st.sampled_from(
+            [
+                ("convolution", "convolve"),
+                ("convolution", "filter_gradient"),
+                ("pooling", "max_pool"),
+                ("pooling", "max_pool_gradient"),
+            ]
+        )
+    )
+    op = bridge.op(family, name)
+    sizes = {
+        one: data.draw(st.integers(0 if one in ("n", "h", "out_h", "top") else 1, 9))
+        for one in op.signature.given_sizes
+    }
+    sizes |= {"groups": 1, "transposed": sizes.get("transposed", 0) % 2}
+    if name == "convolve":
+        sizes["filter_in"], sizes["filter_out"] = (sizes["k"], sizes["c"])[:: 1 if sizes["transposed"] else -1]
+    inputs = normal(*([sizes[axis] for axis in one.axes] for one in op.signature.inputs))
+    assert all(np.isfinite(one).all() for one in tf.nest.flatten(op(*inputs, **sizes)))

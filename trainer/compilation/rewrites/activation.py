@@ -1,0 +1,32 @@
+"""A layer that only activates, in one pass with the batch normalisation and the residual sum before it."""
+
+from collections.abc import Callable
+
+import keras
+import tensorflow as tf
+
+from trainer.aliases import Nest
+from trainer.compilation.rewrites.base import Rewrite, Target, without_kernels
+from trainer.compilation.rewrites.on_kernels.activation import KINDS, activate
+
+RELU_BY_MAXIMUM = {None: keras.activations.relu, 6: keras.activations.relu6}
+
+
+def _function(layer: keras.Layer) -> Callable | None:
+    if isinstance(layer, keras.layers.Activation):
+        return layer.activation
+    return None if layer.negative_slope or layer.threshold else RELU_BY_MAXIMUM.get(layer.max_value)
+
+
+def declines(layer: keras.Layer, target: Target) -> str | None:
+    return without_kernels(layer, target) if _function(layer) in KINDS else "it is no ReLU, ReLU6, SiLU or GELU"
+
+
+def call(layer: keras.Layer, target: Target, original: Callable, inputs: tf.Tensor) -> Nest:
+    function = _function(layer)
+    return activate(inputs, function) if function and target.has_kernel_for(inputs) else NotImplemented
+
+
+REWRITE = Rewrite(
+    "fused_activation", (keras.layers.Activation, keras.layers.ReLU), declines, call, kernels=("activation",)
+)

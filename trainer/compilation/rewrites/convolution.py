@@ -1,0 +1,58 @@
+"""Convolutions in one and two dimensions on our own kernel: dense, grouped, depthwise, separable and transposed."""
+
+from collections.abc import Callable
+
+import keras
+import tensorflow as tf
+from keras import layers
+
+from trainer.aliases import Nest
+from trainer.compilation.rewrites.base import Rewrite, Target, without_kernels
+from trainer.compilation.rewrites.on_kernels.activation import activate
+from trainer.compilation.rewrites.on_kernels.convolution import Window, convolve
+
+DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
+SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
+TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose)
+
+
+def declines(layer: keras.Layer, target: Target) -> str | None:
+    if layer.data_format != "channels_last":
+        return "its channels come first"
+    if getattr(layer, "depth_multiplier", 1) != 1:
+        return "it has a depth_multiplier"
+    if getattr(layer, "output_padding", None) is not None:
+        return "it has output_padding"
+    return without_kernels(layer, target)
+
+
+def call(layer: keras.Layer, target: Target, original: Callable, inputs: tf.Tensor) -> Nest:
+    if not (target.has_kernel_for(inputs) and inputs.shape.rank == layer.rank + 2):
+        return NotImplemented
+    # A sequence is an image of one line.
+    missing = 2 - layer.rank
+    x = inputs[:, None] if missing else inputs
+    strides, dilations = ((1,) * missing + tuple(steps) for steps in (layer.strides, layer.dilation_rate))
+    window = Window(strides, dilations, layer.padding, isinstance(layer, TRANSPOSED))
+
+    def filter_of(kernel: keras.Variable, depthwise: bool) -> tf.Tensor:
+        shape = [1] * missing + list(kernel.shape)
+        return tf.reshape(kernel, [*shape[:2], 1, shape[2]] if depthwise else shape)
+
+    is_separable = isinstance(layer, SEPARABLE)
+    filter = filter_of(
+        layer.depthwise_kernel if is_separable else layer.kernel, isinstance(layer, DEPTHWISE + SEPARABLE)
+    )
+    if any(isinstance(outputs, int) and outputs < 1 for outputs, *_ in window.axes(x, filter)):
+        return NotImplemented  # Keras says what is wrong
+    if is_separable:
+        x = convolve(x, filter, None, window)
+        filter, window = filter_of(layer.pointwise_kernel, False), Window()
+    relu = layer.activation is keras.activations.relu
+    y = convolve(x, filter, layer.bias, window, relu)
+    y = tf.squeeze(y, 1) if missing else y
+    return y if relu or layer.activation is None else activate(y, layer.activation)
+
+
+KINDS = (layers.Conv1D, layers.Conv2D, *DEPTHWISE, *SEPARABLE, *TRANSPOSED)
+REWRITE = Rewrite("direct_convolution", KINDS, declines, call, kernels=("convolution", "activation"))

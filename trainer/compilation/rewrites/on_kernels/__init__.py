@@ -1,0 +1,1 @@
+"""Our CPU kernels as differentiable functions of tensors, a file for each family."""

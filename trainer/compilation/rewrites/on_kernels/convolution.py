@@ -1,0 +1,120 @@
+"""Convolution of images with the channels last, with its bias and ReLU, and a dense layer as a case of it."""
+
+from typing import NamedTuple
+
+import keras
+import tensorflow as tf
+
+from trainer.compilation.rewrites.base import with_gradient
+from trainer.compilation.rewrites.on_kernels.activation import elementwise
+from trainer.compilation.rewrites.on_kernels.origins import origin_of
+from trainer.compilation.rewrites.on_kernels.pooling import ThroughPooling
+from trainer.compilation.rewrites.on_kernels.shapes import Size, outputs_and_padding
+from trainer.kernels import bridge
+from trainer.kernels.activation import Activation
+
+
+class Window(NamedTuple):
+    """As a layer gives it. A filter is [height, width, inputs of a group, outputs]; transposed, the last two swap."""
+
+    strides: tuple[int, ...] = (1, 1)
+    dilations: tuple[int, ...] = (1, 1)
+    padding: str = "valid"
+    transposed: bool = False
+
+    def axes(self, x: tf.Tensor, filter: tf.Tensor) -> list[tuple[Size, Size, Size]]:
+        """For the height and the width: the outputs, and the padding before and after."""
+        found = []
+        for axis, (stride, dilation) in enumerate(zip(self.strides, self.dilations, strict=True)):
+            size, reach = keras.ops.shape(x)[axis + 1], (filter.shape[axis] - 1) * dilation + 1
+            if self.transposed:  # the padding is that of the convolution from the outputs to the inputs
+                size = size * stride + (max(reach - stride, 0) if self.padding == "valid" else 0)
+            outputs, before, after = outputs_and_padding(size, reach, stride, self.padding)
+            found.append((size if self.transposed else outputs, before, after))
+        return found
+
+    def settings(self, x: tf.Tensor, filter: tf.Tensor) -> dict[str, Size]:
+        (out_h, top, _), (out_w, left, _) = self.axes(x, filter)
+        return {
+            **dict(
+                zip(("stride_h", "stride_w", "dilation_h", "dilation_w"), self.strides + self.dilations, strict=True)
+            ),
+            "out_h": out_h,
+            "out_w": out_w,
+            "top": top,
+            "left": left,
+            "transposed": self.transposed,
+            "groups": 1 if self.transposed else x.shape[-1] // filter.shape[2],
+            "k": filter.shape[2 if self.transposed else 3],
+        }
+
+    def plain(self, x: tf.Tensor, filter: tf.Tensor) -> tf.Tensor:
+        if self.transposed:
+            return keras.ops.conv_transpose(
+                x, filter, self.strides, self.padding, None, "channels_last", self.dilations
+            )
+        x = tf.pad(x, [(0, 0), *(axis[1:] for axis in self.axes(x, filter)), (0, 0)])
+        if filter.shape[2] > 1 or x.shape[-1] != filter.shape[3]:
+            return keras.ops.conv(x, filter, self.strides, "valid", "channels_last", self.dilations)
+        # TensorFlow's depthwise op refuses strides that differ.
+        y = keras.ops.depthwise_conv(x, tf.transpose(filter, [0, 1, 3, 2]), 1, "valid", "channels_last", self.dilations)
+        return y[:, :: self.strides[0], :: self.strides[1]]
+
+
+def filter_gradient(
+    x: tf.Tensor, grad: tf.Tensor, filter: tf.Tensor, biased: bool, **settings: Size
+) -> list[tf.Tensor]:
+    """And the bias's."""
+    taps = {"taps_h": filter.shape[0], "taps_w": filter.shape[1]}
+    filter_grad, bias_grad = bridge.op("convolution", "filter_gradient")(x, grad, biased=biased, **taps, **settings)
+    return [tf.ensure_shape(filter_grad, filter.shape), bias_grad]
+
+
+def convolve(x: tf.Tensor, filter: tf.Tensor, bias: tf.Tensor | None, window: Window, relu: bool = False) -> tf.Tensor:
+    op, settings, biased = bridge.op("convolution", "convolve"), window.settings(x, filter), bias is not None
+
+    def forward(x: tf.Tensor, filter: tf.Tensor, bias: tf.Tensor | None = None) -> tuple:
+        y = op(x, filter, bias, relu=relu, **settings)
+        return y, (y,)
+
+    def backward(x: tf.Tensor, filter: tf.Tensor, *rest: tf.Tensor) -> tuple:
+        y, grad = rest[-2:]
+        if relu:
+            origin = origin_of(grad, ThroughPooling)
+            grad = origin.through_relu() if origin and origin.x is outputs else elementwise(y, Activation.RELU, grad)
+        _, height, width, channels = keras.ops.shape(x)
+        back = {"out_h": height, "out_w": width, "k": channels, "transposed": not window.transposed}
+        x_grad = op(grad, filter, None, relu=False, **settings | back)
+        shared = {name: size for name, size in settings.items() if name not in back}
+        if window.transposed:
+            weight_grads = [filter_gradient(grad, x, filter, False, **shared)[0], tf.reduce_sum(grad, [0, 1, 2])]
+        else:
+            weight_grads = filter_gradient(x, grad, filter, biased, **shared)
+        return x_grad, *weight_grads[: 1 + biased]
+
+    def plain(x: tf.Tensor, filter: tf.Tensor, bias: tf.Tensor = 0.0) -> tf.Tensor:
+        y = window.plain(x, filter) + bias
+        return tf.nn.relu(y) if relu else y
+
+    outputs = with_gradient(forward, backward, plain, x, filter, *[bias] * biased)
+    return outputs
+
+
+def as_pixels(x: tf.Tensor, channels: int) -> tf.Tensor:
+    return tf.reshape(x, [1, 1, -1, channels])
+
+
+def dense(x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None, axes: int = 1, relu: bool = False) -> tf.Tensor:
+    """Contracts the last `axes` of `x` with the first of `kernel`."""
+    inner, outer = kernel.shape[:axes].num_elements(), kernel.shape[axes:]
+    filter, bias = tf.reshape(kernel, [1, 1, inner, -1]), None if bias is None else tf.reshape(bias, [-1])
+    y = convolve(as_pixels(x, inner), filter, bias, Window(), relu)
+    return tf.reshape(y, [*keras.ops.shape(x)[:-axes], *outer])
+
+
+def dense_gradient(x: tf.Tensor, grad: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Of the kernel and the bias."""
+    x, grad = as_pixels(x, x.shape[-1]), as_pixels(grad, grad.shape[-1])
+    filter = tf.TensorSpec([1, 1, x.shape[-1], grad.shape[-1]])
+    kernel_grad, bias_grad = filter_gradient(x, grad, filter, True, **Window().settings(x, filter))
+    return tf.reshape(kernel_grad, filter.shape[2:]), bias_grad
