@@ -64,8 +64,9 @@ def _linked(exports: dict) -> llvm.ModuleRef:
 def _object_code(module: llvm.ModuleRef, machine: Machine) -> bytes:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    # The loader may put two families, or code and its constants, gigabytes apart.
     target = llvm.Target.from_triple(machine.triple).create_target_machine(
-        machine.cpu, machine.features, opt=3, reloc="pic", codemodel="small"
+        machine.cpu, machine.features, opt=3, reloc="static", codemodel="large"
     )
     module.triple, module.data_layout = machine.triple, str(target.target_data)
     # Only the second round sees that a function cannot fail, and drops Numba's code for that case.

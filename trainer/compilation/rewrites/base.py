@@ -25,7 +25,7 @@ class Target:
     float32_draws: bool = False  # the plan lowers a float32 model, whose random draws must stay what they were
     kernels: bool = False  # our own may run
 
-    def has_kernel_for(self, x: object) -> bool:
+    def has_kernel_for(self, x: Nest) -> bool:
         is_float32 = self.kernels and isinstance(x, tf.Tensor) and x.dtype == tf.float32
         return bool(is_float32 and x.shape.rank and x.shape[-1])
 

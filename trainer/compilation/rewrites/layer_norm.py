@@ -45,7 +45,8 @@ def layer_norm_gradient(
 def call(layer: keras.Layer, target: Target, original: Callable, *given: tf.Tensor, **named: tf.Tensor) -> Nest:
     [inputs], is_rms = (*given, *named.values()), isinstance(layer, keras.layers.RMSNormalization)
     if target.has_kernel_for(inputs) and layer.compute_dtype == "float32":
-        return layer_norm(inputs, *((layer.scale, None) if is_rms else (layer.gamma, layer.beta)), layer.epsilon)
+        gamma, beta = (layer.scale, None) if is_rms else (layer.gamma, layer.beta)
+        return layer_norm(inputs, gamma, beta, layer.epsilon)
     if is_rms or not isinstance(inputs, tf.Tensor):
         return NotImplemented
     forward = _forward(layer.epsilon)
