@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers
 from support import *
-from test_rewrites import check, masked
+from test_rewrites import assert_passes_the_layer_check, check, masked
 
 from trainer.compilation.compiler import Compiler
 from trainer.compilation.plan import Plan
@@ -81,6 +81,13 @@ def test_attention(causal, mask, order):
         return layers.MultiHeadAttention(2, 3, 4)(x, memory, attention_mask=allowed, use_causal_mask=causal)
 
     on_kernels("fused_attention", build, [(3, 5, 6), (3, 4, 6)], order=order)
+
+
+@pytest.mark.parametrize("kernels", [False, True])
+def test_batch_norm_passes_the_layer_check_on_inputs_whose_mean_is_zero_but_for_rounding(kernels):
+    norms = [layers.BatchNormalization(), layers.Conv1D(9, 1, use_bias=False), layers.BatchNormalization()]
+    model, data = keras.Sequential([keras.Input(SEQUENCE[1:]), *norms]), np.random.default_rng(0).normal(size=SEQUENCE)
+    assert_passes_the_layer_check(model, Plan(rewrites=("fused_batch_norm",), kernels=kernels), data.astype("f"), 2)
 
 
 def ops_that_feed(outputs):

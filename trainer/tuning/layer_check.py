@@ -23,7 +23,7 @@ from trainer.internals.patching import patched
 from trainer.tuning.checking import arithmetic
 
 TOLERANCES = {"float32": 2e-4, "tf32": 5e-3, "16 bits": 0.1}  # of the relative error
-# A gradient this much smaller than the layer's largest, or a change this much smaller than its statistic, is rounding.
+# A gradient this much smaller than the layer's largest, or a change than its largest statistic, is rounding.
 NEGLIGIBLE = 0.01
 
 
@@ -129,8 +129,10 @@ def _error(substitute: Substitute, arguments: tuple, named: dict[str, Nest]) -> 
     floor = NEGLIGIBLE * max(map(_norm, gradients), default=0.0)
     errors = [_relative(own, other, 0.0) for own, other in pairs]
     errors += [_relative(own, other, floor) for own, other in zip(own_gradients, gradients, strict=True)]
+    # A mean that starts at zero and stays there changes by rounding alone.
+    floor = NEGLIGIBLE * max(map(_norm, before), default=0.0)
     errors += [
-        _relative(own - start, other - start, NEGLIGIBLE * _norm(start))
+        _relative(own - start, other - start, floor)
         for own, other, start in zip(ours.statistics, theirs.statistics, before, strict=True)
     ]
     if None in errors:
