@@ -25,7 +25,7 @@ def guarded(array, at_end):
 
 def replay(signature, inputs, settings, outputs, at_end):
     """Outputs and scratch memory start as NaN, which shows if a kernel reads them or leaves them."""
-    unset = [np.full(one.shape, np.nan if one.dtype.kind == "f" else -(2**50), one.dtype) for one in outputs]
+    unset = [np.full(one.nbytes, 255, np.uint8).view(one.dtype).reshape(one.shape) for one in outputs]
     tensors = [guarded(one, at_end) for one in (*inputs, *unset)]
     sizes, addresses = dict(zip(signature.settings, settings, strict=True)), [one.ctypes.data for one in tensors]
     for place, (declared, given) in enumerate(zip(signature.inputs, inputs, strict=True)):

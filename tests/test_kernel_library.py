@@ -23,7 +23,7 @@ FAMILIES = rewrites.kernel_families(REWRITES)
 
 
 def test_every_family_has_a_rewrite():
-    assert {file.stem for file in (REPOSITORY / "trainer/kernels/ops").glob("[a-z]*.py")} == set(FAMILIES)
+    assert {file.stem for file in (REPOSITORY / "trainer/kernels/ops").glob("[a-z]*")} == set(FAMILIES)
 
 
 @pytest.mark.parametrize("isa", machine.VECTORS)

@@ -37,6 +37,12 @@ def test_a_run_on_kernels_is_keras_s_and_says_which_ran(mode):
     assert ran["xla_reach"] == ("update" if mode == XLA else None)
 
 
+def test_dropout_on_kernels_draws_keras_s_masks():
+    arguments = dict(zip("xy", classes(37), strict=True), batch_size=8, epochs=2)
+    assert_like_keras(lambda: classifier(layers.Dropout(0.3)), lambda: arguments, [*KERNELS, "run_dir=run"])
+    assert "dropout" in summary("run")["effective"]["kernels"]
+
+
 def test_images_of_changing_sizes():
     specs = (tf.TensorSpec([None, None, None, 3]), tf.TensorSpec([None], tf.int64))
     batches = [images(3, 8), images(2, 11), images(4, 5)]

@@ -18,6 +18,7 @@ from trainer.compilation.rewrites.on_kernels.activation import KINDS, activate
 from trainer.compilation.rewrites.on_kernels.attention import attend
 from trainer.compilation.rewrites.on_kernels.batch_norm import batch_norm
 from trainer.compilation.rewrites.on_kernels.convolution import Window, convolve
+from trainer.compilation.rewrites.on_kernels.dropout import dropout
 from trainer.compilation.rewrites.on_kernels.layer_norm import layer_norm
 from trainer.compilation.rewrites.on_kernels.pooling import max_pool
 from trainer.compilation.rewrites.on_kernels.recurrent import recurrence
@@ -197,6 +198,26 @@ def test_activations_are_accurate_far_from_zero_too(function):
     found, exact = results(lambda x: activate(x, function), [x], tf.float32), results(function, [x], tf.float64)
     for ours, theirs in zip(found, exact, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-6, atol=3e-6)
+
+
+@cases(12)
+@given(
+    st.sampled_from([0, 1, 5, 1024, 1025, 70_001]),
+    st.sampled_from([0.1, 0.5, 0.999]),
+    pairs(0, 2**31 - 1),
+    thread_counts,
+)
+def test_dropout_has_tensorflow_s_mask(size, rate, seed, threads):
+    def reference(x):
+        return x * tf.cast(tf.nn.experimental.stateless_dropout(tf.ones(size), rate, seed), x.dtype)
+
+    assert_agree(lambda x: dropout(x, rate, tf.constant(seed)), reference, normal(size), threads)
+
+
+def test_dropout_s_counter_carries_into_its_high_word():
+    key, counter = tf.constant([7], tf.uint64), tf.constant([2**64 - 300, 5], tf.uint64)
+    drawn = tf.raw_ops.StatelessRandomUniformV2(shape=[4000], key=key, counter=counter, alg=1)
+    np.testing.assert_array_equal(bridge.op("dropout", "dropout_mask")(key, counter, 0.5, size=4000), drawn >= 0.5)
 
 
 def recurred(x, kernel, bias, h, c, mask):

@@ -181,6 +181,12 @@ def resnet50(nn, x):
     return keras.applications.ResNet50(False, None, input_shape=x.shape[1:], pooling="avg")(x)
 
 
+def mobilenet_v2(nn, x):
+    import keras
+
+    return keras.applications.MobileNetV2(x.shape[1:], include_top=False, weights=None, pooling="avg")(x)
+
+
 def transformer_25m(nn, x):
     return transformer(nn, x, 512, 8, 8)
 
@@ -199,6 +205,7 @@ WORKLOADS = {
         Workload(patch_transformer, (32, 32, 3), 32, 32, "other"),
         Workload(tabular_net, (50,), 256, 192, "other"),
         Workload(resnet50, (96, 96, 3), 16, 4, "large"),
+        Workload(mobilenet_v2, (128, 128, 3), 16, 4, "large"),
         Workload(transformer_25m, (128,), 8, 4, "large", tokens=True, label_per_token=True),
     )
 }

@@ -12,9 +12,8 @@ import tensorflow as tf
 
 from trainer.internals import tf_private
 from trainer.internals.patching import patched
+from trainer.kernels.philox import KEY_STEPS, MULTIPLIERS, ROUNDS
 
-# The constants of Philox-4x32-10 (Salmon et al., 2011).
-ROUNDS, MULTIPLIERS, KEY_STEPS = 10, (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
 MANTISSA_BITS = {tf.float32: 23, tf.float16: 10, tf.bfloat16: 7}
 # For each op, the types in which XLA is made to draw what a graph does. None stands for all.
 SAME_UNDER_XLA: dict[str, tuple[tf.DType, ...] | None] = {

@@ -71,7 +71,9 @@ def _object_code(module: llvm.ModuleRef, machine: Machine) -> bytes:
     module.triple, module.data_layout = machine.triple, str(target.target_data)
     # Only the second round sees that a function cannot fail, and drops Numba's code for that case.
     for level in (3, 1):
-        passes = llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options(speed_level=level))
+        options = llvm.create_pipeline_tuning_options(speed_level=level)
+        options.loop_unrolling = False  # many of our loops are short, and the tiles are unrolled already
+        passes = llvm.create_pass_builder(target, options)
         passes.getModulePassManager().run(module, passes)
     # What is left of Numba's runtime would be missing where the code is loaded.
     if needed := [one.name for one in module.functions if one.name.startswith(("numba_", "NRT_", "Py"))]:

@@ -9,6 +9,7 @@ import tensorflow as tf
 from trainer.aliases import Nest
 from trainer.compilation import draws
 from trainer.compilation.rewrites.base import Rewrite, Target, region
+from trainer.compilation.rewrites.on_kernels.dropout import dropout
 from trainer.internals import keras_private, tf_private
 
 
@@ -37,6 +38,8 @@ def call(
     if not (training and isinstance(inputs, tf.Tensor) and inputs.dtype in draws.MANTISSA_BITS):
         return NotImplemented
     seed, shape = keras_private.next_seed(layer.seed_generator), tf.shape(inputs)
+    if target.has_kernel_for(inputs):
+        return dropout(inputs, layer.rate, seed)
     if target.in_xla or target.regions:
         count = tf.size(inputs)
         mask = region(_mask(layer.rate, inputs.dtype, target.float32_draws), target)(seed, count)
@@ -46,4 +49,4 @@ def call(
     return inputs * (tf.cast(kept, inputs.dtype) / (1 - layer.rate))
 
 
-REWRITE = Rewrite("thrifty_dropout", (keras.layers.Dropout,), declines, call)
+REWRITE = Rewrite("thrifty_dropout", (keras.layers.Dropout,), declines, call, kernels=("dropout",))

@@ -31,6 +31,7 @@ from trainer.kernels.base.vectors import INT64, LANES, REGISTERS, ZEROS, copy, t
 TILE_ROWS, TILE_VECTORS = 6, REGISTERS // 8
 PANEL = TILE_VECTORS * LANES
 STORE, ADD, RECTIFY = range(3)  # what becomes of the result: it replaces C, is added to C, or replaces it after a ReLU
+ROWS_READ_AT_ONCE = 8  # from left to right, which the processor can fetch ahead
 ROWS_AT_ONCE = 16 * TILE_ROWS
 ROW_TABLE = 2 * ROWS_AT_ONCE
 
@@ -173,12 +174,18 @@ def packed_size(depth: int, columns: int) -> int:
 @exported(types.void(FLOATS, FLOATS, *[_INT] * 4))
 def pack(panels: Pointer, b: Pointer, depth: int, columns: int, depth_step: int, column_step: int) -> None:
     """Copies B so that the product reads it in order, with `b_step` as PANEL. One of the two steps must be 1."""
+    if column_step == 1:
+        for first in range(0, depth, ROWS_READ_AT_ONCE):
+            for start in range(0, columns, PANEL):
+                for k in range(first, min(first + ROWS_READ_AT_ONCE, depth)):
+                    target, row = panels + start * depth + k * PANEL, b + k * depth_step + start
+                    if columns - start >= PANEL:
+                        copy(target, row, PANEL)  # which is a few instructions, since its length is known
+                    else:
+                        copy(target, row, columns - start)
+        return
     for start in range(0, columns, PANEL):
         panel, source, width = panels + start * depth, b + start * column_step, min(PANEL, columns - start)
-        if column_step == 1:
-            for k in range(depth):
-                copy(panel + k * PANEL, source + k * depth_step, width)
-            continue
         for j in range(0, width, LANES):
             whole = depth - depth % LANES if j + LANES <= width else 0
             for k in range(0, whole, LANES):

@@ -1,8 +1,10 @@
-"""Where a sliding window reads, along one axis of an image."""
+"""Where a convolution's window reads, along each axis of an image."""
 
 from typing import NamedTuple
 
-from trainer.kernels.base.native import Pointer, ceil_div, inline, jit
+from trainer.kernels.base.native import Arguments, Pointer, ceil_div, inline, jit
+
+WINDOW = "stride_h stride_w dilation_h dilation_w top left groups"
 
 
 class Axis(NamedTuple):
@@ -75,3 +77,22 @@ def within(start: int, step: int, count: int, low: int, high: int) -> tuple[int,
 def outputs_reading(axis: Axis, tap: int) -> tuple[int, int]:
     """The range of outputs for which this tap is no padding, where the axis is not transposed."""
     return within(tap * axis.dilation - axis.padding, axis.stride, axis.outputs, 0, axis.inputs)
+
+
+@inline
+def axes(a: Arguments, transposed: int) -> tuple[Axis, Axis]:
+    return (
+        Axis(a.h, a.out_h, a.taps_h, a.stride_h, a.dilation_h, a.top, transposed),
+        Axis(a.w, a.out_w, a.taps_w, a.stride_w, a.dilation_w, a.left, transposed),
+    )
+
+
+@inline
+def window_fits(a: Arguments) -> bool:
+    least = min(a.stride_h, a.stride_w, a.dilation_h, a.dilation_w, a.taps_h, a.taps_w, a.groups, a.c, a.k)
+    return least > 0 and a.c % a.groups == 0 and a.k % a.groups == 0
+
+
+@inline
+def is_depthwise(a: Arguments) -> bool:
+    return 1 < a.groups == a.c == a.k
