@@ -137,7 +137,8 @@ class PlanSpace:
         # A graph has had its turn, as the plan that the run started on.
         likely.sort(key=lambda plan: not plan.jit_compile)
         with_kernels = [plan for plan in self._with_kernels() if not self.ruled_out(plan)]
-        return list(dict.fromkeys([*with_kernels, *likely, *self.variations(leader)]))
+        # Kernels in a plain graph are cheap to try, and most often win. XLA seldom adds to them.
+        return list(dict.fromkeys([*with_kernels[:1], *likely, *with_kernels, *self.variations(leader)]))
 
     def variations(self, plan: Plan) -> list[Plan]:
         """The leader less its rewrites, and less each of them. Off the CPU: with all that fit, and with each."""

@@ -28,6 +28,7 @@ from trainer.tuning.trials import Trial, Verdict
 
 STEPS_LOST_IN_A_TRIAL = 6  # to the two rehearsals, the check of the layers, and turns that may be slower
 EVALUATION_COST = 0.4  # of compiling, against a train step's
+KERNELS_START_COST = 0.5  # seconds, of loading LLVM and starting the process that compiles
 LIKELY_GAIN = 0.3  # of the leader over the plainest plan
 CHANGED = "No other plan is tried, since the model has changed without a new compile, which a new trace would take up."
 NO_ROOM = "Further plans are left to the next run, so that tuning adds no more than a fifth to the memory."
@@ -127,6 +128,9 @@ class Tuner(Planner):
             self._settle(standings.duel)
         if standings.duel or standings.closed or self._queue == [] or not standings.leader.step_ms:
             return
+        if self._queue is None and not standings.peaks and self._can_afford(KERNELS_START_COST):
+            with self._spending():
+                self._next_challenger()  # which has kernels compiled in idle time, long before they can be tried
         if not self._can_afford(self._expected_cost()) or not (plan := self._next_challenger()):
             return
         # A process that runs out of the host's memory is killed unasked.

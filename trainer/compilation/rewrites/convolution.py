@@ -31,7 +31,7 @@ def call(layer: keras.Layer, target: Target, original: Callable, inputs: tf.Tens
         return NotImplemented
     # A sequence is an image of one line.
     missing = 2 - layer.rank
-    x = inputs[:, None] if missing else inputs
+    x = tf.expand_dims(inputs, 1) if missing else inputs
     strides, dilations = ((1,) * missing + tuple(steps) for steps in (layer.strides, layer.dilation_rate))
     window = Window(strides, dilations, layer.padding, isinstance(layer, TRANSPOSED))
 

@@ -48,7 +48,8 @@ def call(layer: keras.Layer, target: Target, original: Callable, inputs: tf.Tens
     if target.has_kernel_for(inputs) and inputs.shape.rank == 4:
         return max_pool(inputs, layer.pool_size, layer.strides, layer.padding)
     if target.has_kernel_for(inputs) and inputs.shape.rank == 3:
-        return tf.squeeze(max_pool(inputs[:, None], (1, *layer.pool_size), (1, *layer.strides), layer.padding), 1)
+        image = tf.expand_dims(inputs, 1)
+        return tf.squeeze(max_pool(image, (1, *layer.pool_size), (1, *layer.strides), layer.padding), 1)
     if not (made_by(inputs, "Relu") and inputs.dtype.is_floating and inputs.shape[-1]):
         return NotImplemented
     product, bias = _product_and_bias(inputs.op.inputs[0])
