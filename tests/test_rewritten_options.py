@@ -1,6 +1,7 @@
 """A rewrite must implement or decline each option of its layer, so an option that Keras adds has to be looked at."""
 
 import inspect
+import itertools
 
 import pytest
 from keras import layers
@@ -51,7 +52,19 @@ CONSIDERED = {
     layers.MaxPooling2D: ("pool_size strides padding data_format name "),
     layers.MaxPooling3D: ("pool_size strides padding data_format name "),
     layers.Dropout: ("rate noise_shape seed "),
+    layers.RMSNormalization: "axis epsilon",
+    layers.Activation: "activation",
+    layers.ReLU: "max_value negative_slope threshold",
 }
+for kinds, own, weights in [
+    ((layers.Conv1D, layers.Conv2D), "filters groups", "kernel"),
+    ((layers.DepthwiseConv1D, layers.DepthwiseConv2D), "depth_multiplier", "depthwise"),
+    ((layers.SeparableConv1D, layers.SeparableConv2D), "filters depth_multiplier", "depthwise pointwise"),
+    ((layers.Conv1DTranspose, layers.Conv2DTranspose), "filters output_padding", "kernel"),
+]:
+    shared = "kernel_size strides padding data_format dilation_rate activation use_bias activity_regularizer"
+    uses = itertools.product([*weights.split(), "bias"], ["initializer", "regularizer", "constraint"])
+    CONSIDERED |= dict.fromkeys(kinds, " ".join([own, shared, *map("_".join, uses)]))
 
 
 @pytest.mark.parametrize(

@@ -131,19 +131,27 @@ def test_no_plan_is_tried_when_memory_is_short(clock, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("graph_ms", "peaks", "tried", "leaves_some"),
-    [(10.0, [2000, 2200, 2300], 1, True), (10.0, [1000, 1400], 2, False), (100.0, [2000, 2200, 2300], 2, True)],
-    ids=["large", "small", "xla leads"],
+    ("megabytes", "with_xla", "tries_a_graph", "leaves_some"),
+    [
+        ([2000, 2150], 1, True, True),
+        ([2000, 2300], 1, False, True),
+        ([4000, 4100], 2, True, False),
+        ([1000, 1400], 2, True, False),
+        ([1000, 1400, 1650], 2, True, True),
+    ],
+    ids=["room for a graph", "no room", "large", "small", "small and growing"],
 )
-def test_plans_that_would_add_a_fifth_to_the_peak_are_left_to_the_next_run(clock, graph_ms, peaks, tried, leaves_some):
-    clock.ms[None], clock.peaks = graph_ms, iter(2**20 * peak for peak in peaks + peaks[-1:] * 9)
-    clock.by_plan = lambda plan: 0.5 if plan.rewrites else 1
-    first = tuned(classifier(layers.LayerNormalization()), epochs=60)
-    assert sum(plan.jit_compile for plan in first.trials) == tried
-    assert any(plan.rewrites and not plan.jit_compile for plan in first.trials)
+def test_plans_that_would_add_a_fifth_to_the_peak_are_left_to_the_next_run(
+    clock, megabytes, with_xla, tries_a_graph, leaves_some
+):
+    clock.peaks = iter(2**20 * peak for peak in megabytes + megabytes[-1:] * 9)
+    clock.ms[None], clock.by_plan = 100.0 if megabytes[2:] else 10.0, lambda plan: 0.5 if plan.rewrites else 1
+    first = tuned(classifier(layers.LayerNormalization()), ["compile.kernels=false"], epochs=60)
+    assert sum(plan.jit_compile for plan in first.trials) == with_xla
+    assert any(plan.rewrites and not plan.jit_compile for plan in first.trials) == tries_a_graph
     assert any("left to the next run" in note for note in first.notes) == leaves_some
     clock.peaks = iter([])
-    second = tuned(classifier(layers.LayerNormalization()), epochs=60)
+    second = tuned(classifier(layers.LayerNormalization()), ["compile.kernels=false"], epochs=60)
     assert any(plan.jit_compile for plan in second.trials.keys() - first.trials.keys()) == leaves_some
 
 

@@ -10,10 +10,9 @@ from trainer.tuning.trials import Trial, Verdict
 
 BUDGET_SHARE = 0.1  # of the time that has passed
 MEMORY_SHARE = 0.2  # of the peak without tuning
-XLA_BYTES = 300 * 2**20  # that the first plan with XLA adds, on the benchmark's small models
+XLA_BYTES = 300 * 2**20  # that a plan with XLA may add, on the benchmark's models
 LARGE = XLA_BYTES / MEMORY_SHARE
-# Of the peak by a further plan, against the largest so far. For a small model that was mostly the loading of XLA.
-LATER_RISE, SMALL_MODELS_LATER_RISE = 0.75, 0.25
+LATER_RISE = 0.25  # of a small model's peak by a further plan with XLA, against the first, which also loads XLA
 
 
 @dataclass
@@ -48,12 +47,11 @@ class Standings:
         if not rises or (plan.kernels and not plan.jit_compile and not any(one.kernels for one in self.trials)):
             return True  # the likeliest winners
         if self.peaks[0] >= LARGE:
-            expected = max(LATER_RISE * max(rises), XLA_BYTES * (plan.jit_compile and self.peak_with_xla is None))
-            return self.peaks[-1] + expected <= (1 + MEMORY_SHARE) * self.peaks[0]
+            return self.peaks[-1] + max(*rises, XLA_BYTES * plan.jit_compile) <= (1 + MEMORY_SHARE) * self.peaks[0]
         # Loading XLA is over the share by itself. Pinning a plan with XLA would take that too.
         if not plan.jit_compile or self.peak_with_xla is None:
             return True
-        return self.peaks[-1] + SMALL_MODELS_LATER_RISE * max(rises) <= (1 + MEMORY_SHARE) * self.peak_with_xla
+        return self.peaks[-1] + LATER_RISE * max(rises) <= (1 + MEMORY_SHARE) * self.peak_with_xla
 
     @property
     def beaten(self) -> list[Plan]:

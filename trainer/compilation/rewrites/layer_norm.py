@@ -46,7 +46,7 @@ def call(layer: keras.Layer, target: Target, original: Callable, *given: tf.Tens
     [inputs], is_rms = (*given, *named.values()), isinstance(layer, keras.layers.RMSNormalization)
     if target.has_kernel_for(inputs) and layer.compute_dtype == "float32":
         gamma, beta = (layer.scale, None) if is_rms else (layer.gamma, layer.beta)
-        return layer_norm(inputs, gamma, beta, layer.epsilon)
+        return layer_norm(inputs, gamma, beta, keras.config.epsilon() if layer.epsilon is None else layer.epsilon)
     if is_rms or not isinstance(inputs, tf.Tensor):
         return NotImplemented
     forward = _forward(layer.epsilon)
