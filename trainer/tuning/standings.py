@@ -10,8 +10,8 @@ from trainer.tuning.trials import Trial, Verdict
 
 BUDGET_SHARE = 0.1  # of the time that has passed
 MEMORY_SHARE = 0.2  # of the peak without tuning
-XLA_BYTES = 300 * 2**20  # that a plan with XLA may add, on the benchmark's models
-LARGE = XLA_BYTES / MEMORY_SHARE
+LARGE = 1500 * 2**20  # a peak below which loading XLA is over that share
+XLA_BYTES = 450 * 2**20  # the most that one plan with XLA added, on the benchmark's large models
 LATER_RISE = 0.25  # of a small model's peak by a further plan with XLA, against the first, which also loads XLA
 
 
