@@ -256,7 +256,8 @@ def test_recurrence(rows, steps, units, gates, masked, threads):
         *last, outputs = recurred(x, kernel, bias.astype("float64"), states[0], states[-1], mask)
         return *last[:count], outputs
 
-    assert_agree(ours, reference, [x, kernel / np.float32(units**0.5), *[h, c][:count]], threads)
+    # The gradient of a single weight is a sum of hundreds of terms, which may all but cancel.
+    assert_agree(ours, reference, [x, kernel / np.float32(units**0.5), *[h, c][:count]], threads, 2e-5)
 
 
 @cases(25)

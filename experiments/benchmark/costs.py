@@ -176,6 +176,7 @@ def accuracy():
     ways = {
         "as written": [],
         "rewritten": ["compile.rewrites=true"],
+        "on kernels": ["compile.kernels=true"],
         "rewritten, mixed": ["compile.rewrites=true", "compile.precision=mixed_bfloat16"],
     }
     for number, (way, overrides) in enumerate(ways.items()):
