@@ -117,11 +117,6 @@ def _bits_as_exponent(builder: Typed, x: Typed) -> Typed:
     return builder.bitcast(builder.shl(builder.bitcast(x, INT_LANES), INT_LANES([23] * LANES)), FLOAT_LANES)
 
 
-def _flags(builder: Typed, pointer: Typed) -> Typed:
-    flags = ir.VectorType(ir.IntType(8), LANES)
-    return builder.icmp_unsigned("!=", builder.load(builder.bitcast(pointer, flags.as_pointer()), align=1), flags(None))
-
-
 def _transpose(builder: Typed, target: Typed, target_step: Typed, source: Typed, source_step: Typed) -> None:
     rows = [read(builder, builder.gep(source, [builder.mul(source_step, INT64(row))])) for row in range(LANES)]
     # Each round swaps one bit of the row's number with that bit of the column's.
@@ -140,7 +135,6 @@ where = _primitive(vector, lambda builder, *values: builder.select(*values), mas
 total = _folded(lambda builder, x, y: builder.fadd(x, y))
 largest = _folded(lambda builder, x, y: builder.select(builder.fcmp_ordered(">", x, y), x, y))
 bits_as_exponent = _primitive(vector, _bits_as_exponent, vector)
-load_flags = _primitive(mask, _flags, None)  # a byte for each lane
 transpose = _primitive(types.void, _transpose, None, types.int64, None, types.int64)  # a square of LANES by LANES
 _first = _primitive(mask, first_lanes, types.int64)
 _read, _read_some = _primitive(vector, read, None), _primitive(vector, read, None, mask)
@@ -182,3 +176,9 @@ def clear(target: Pointer, count: int) -> None:
 @inline
 def add_to(target: Pointer, value: Vector, count: int = LANES) -> None:
     store(target, load(target, count) + value, count)
+
+
+@inline
+def add_all(target: Pointer, source: Pointer, count: int) -> None:
+    for i in range(0, count, LANES):
+        add_to(target + i, load(source + i, count - i), count - i)

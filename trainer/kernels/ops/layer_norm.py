@@ -7,7 +7,20 @@ import numpy as np
 from trainer.kernels.base.native import Arguments, Pointer, address, inline, jit, share
 from trainer.kernels.base.op import op
 from trainer.kernels.base.threads import in_parallel, task_count
-from trainer.kernels.base.vectors import LANES, Vector, add_to, clear, copy, first, load, splat, store, total, where
+from trainer.kernels.base.vectors import (
+    LANES,
+    Vector,
+    add_all,
+    add_to,
+    clear,
+    copy,
+    first,
+    load,
+    splat,
+    store,
+    total,
+    where,
+)
 
 ROWS_IN_A_SUM = 256  # in float32, a longer sum loses digits
 
@@ -68,14 +81,8 @@ def _differentiate(a: Arguments, task: int, _: int) -> None:
             )
             store(a.x_grad + row * a.c + i, (scaled - level - normal * along) * inverse, a.c - i)
         if (stop - row) % ROWS_IN_A_SUM == 1:
-            _add(totals, recent, 2 * a.c)
+            add_all(totals, recent, 2 * a.c)
             clear(recent, 2 * a.c)
-
-
-@inline
-def _add(target: Pointer, source: Pointer, count: int) -> None:
-    for i in range(0, count, LANES):
-        add_to(target + i, load(source + i, count - i), count - i)
 
 
 @op(
@@ -87,6 +94,6 @@ def _add(target: Pointer, source: Pointer, count: int) -> None:
 def layer_norm_gradient(a: Arguments) -> None:
     in_parallel(_differentiate, a.tasks, a.threads, a)
     for task in range(1, a.tasks):
-        _add(a.sums, a.sums + task * a.sums_size, 2 * a.c)
+        add_all(a.sums, a.sums + task * a.sums_size, 2 * a.c)
     copy(a.gamma_grad, a.sums, a.c)
     copy(a.beta_grad, a.sums + a.c, a.c)

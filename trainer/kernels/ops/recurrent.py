@@ -9,7 +9,7 @@ from trainer.kernels.base.native import Arguments, Pointer, address, ceil_div, i
 from trainer.kernels.base.op import op
 from trainer.kernels.base.product import ADD, PANEL, STORE, matmul, pack, packed_size
 from trainer.kernels.base.threads import in_parallel
-from trainer.kernels.base.vectors import LANES, add_to, clear, copy, load, store
+from trainer.kernels.base.vectors import LANES, add_all, clear, copy, load, store
 
 SIMPLE, GRU, LSTM = 1, 3, 4
 LEAST_ROWS, MOST_ROWS = 4, 48  # of a task
@@ -151,8 +151,8 @@ def _backward(a: Arguments, task: int, thread: int) -> None:
         for row in range(start, stop):
             at, h_grad, c_grad = row * a.steps + step, a.h_grad + row * units, a.c_grad + row * units
             kept, x_grad, own = a.kept + at * a.kept_size, a.x_grad + at * width, latest + (row - start) * width
-            for i in range(0, units if address(a.outputs_grad) else 0, LANES):
-                add_to(h_grad + i, load(a.outputs_grad + at * units + i, units - i), units - i)
+            if address(a.outputs_grad):
+                add_all(h_grad, a.outputs_grad + at * units, units)
             if address(a.mask) and not a.mask[at]:
                 clear(own, width)
                 clear(x_grad, width)

@@ -14,7 +14,7 @@ from trainer.kernels.base.product import (
     pack,
 )
 from trainer.kernels.base.threads import in_parallel, task_count
-from trainer.kernels.base.vectors import LANES, add_to, clear, copy, load, splat
+from trainer.kernels.base.vectors import LANES, add_all, add_to, clear, copy, load, splat
 from trainer.kernels.ops.convolution.geometry import (
     WINDOW,
     axes,
@@ -182,8 +182,7 @@ def _add_parts(shared: tuple, task: int, _: int) -> None:
     for row in range(start, stop):
         target = a.bias if (row + 1) * a.k == a.part_size else a.filter + row * a.k
         for part in range(a.further_parts):
-            for c in range(0, a.k, LANES):
-                add_to(target + c, load(a.parts + part * a.part_size + row * a.k + c, a.k - c), a.k - c)
+            add_all(target, a.parts + part * a.part_size + row * a.k, a.k)
 
 
 @op(
