@@ -1,5 +1,6 @@
 """From the `compile` config to the plans that it leaves open."""
 
+import functools
 import itertools
 import sys
 from dataclasses import replace
@@ -82,6 +83,7 @@ class PlanSpace:
         fitting = rewrites.fitting(self._model, rewrites.Target.of(plan, self.device, self.situation.steady_shapes))
         return _with_rewrites(plan, tuple(name for name in fitting if not isinstance(asked, list) or name in asked))
 
+    @functools.cached_property
     def _with_kernels(self) -> list[Plan]:
         """Where the config leaves that open. They never run unmeasured, since they may have to be compiled first."""
         if self._needs_kernels or self.kernels_obstacle or not self._wants_kernels():
@@ -98,7 +100,7 @@ class PlanSpace:
     def every(self) -> list[Plan]:
         plans = self._one_for_each_reach_and_precision()
         plain = [replace(plan, rewrites=()) for plan in plans] if self._rewrites_are_open else []
-        return list(dict.fromkeys(plans + plain + self._with_kernels()))
+        return list(dict.fromkeys(plans + plain + self._with_kernels))
 
     def ruled_out(self, plan: Plan) -> str | None:
         """Why a plan is not to be compiled, in a few words."""
@@ -110,8 +112,7 @@ class PlanSpace:
         """Those that may run without having won a race. The rewrites were tuned on a CPU, so elsewhere they may not."""
         plain = self._rewrites_are_open and self.device != "CPU"
         plans = [replace(plan, rewrites=()) if plain else plan for plan in plans]
-        measured_only = self._with_kernels()
-        return [plan for plan in dict.fromkeys(plans) if plan not in measured_only and not self.ruled_out(plan)]
+        return [plan for plan in dict.fromkeys(plans) if plan not in self._with_kernels and not self.ruled_out(plan)]
 
     def first_round(self) -> list[Plan]:
         """The guess, then one plan for each other reach and precision. Raises if none can run."""
@@ -136,7 +137,7 @@ class PlanSpace:
         likely = guessing.likely_first(possible, replace(self.situation, steps=sys.maxsize), self._precisions)
         # A graph has had its turn, as the plan that the run started on.
         likely.sort(key=lambda plan: not plan.jit_compile)
-        with_kernels = [plan for plan in self._with_kernels() if not self.ruled_out(plan)]
+        with_kernels = [plan for plan in self._with_kernels if not self.ruled_out(plan)]
         # Kernels in a plain graph are cheap to try, and most often win. XLA seldom adds to them.
         return list(dict.fromkeys([*with_kernels[:1], *likely, *with_kernels, *self.variations(leader)]))
 
