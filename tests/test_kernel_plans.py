@@ -1,5 +1,7 @@
 """`compile.kernels` in whole runs."""
 
+from dataclasses import dataclass
+
 import keras
 import numpy as np
 import pytest
@@ -41,6 +43,22 @@ def test_dropout_on_kernels_draws_keras_s_masks():
     arguments = dict(zip("xy", classes(37), strict=True), batch_size=8, epochs=2)
     assert_like_keras(lambda: classifier(layers.Dropout(0.3)), lambda: arguments, [*KERNELS, "run_dir=run"])
     assert "dropout" in summary("run")["effective"]["kernels"]
+
+
+@dataclass
+class Scaled:
+    factor: float
+
+    def __call__(self, x):
+        return self.factor * x
+
+
+@pytest.mark.parametrize("mode", [KERNELS, []], ids=["kernels", "auto"])
+def test_an_activation_that_cannot_be_hashed_runs_as_it_is_written(mode):
+    arguments = dict(zip("xy", classes(), strict=True), batch_size=8)
+    assert_like_keras(
+        lambda: classifier(layers.Dense(4, Scaled(0.5)), layers.Activation(Scaled(2.0))), lambda: arguments, mode
+    )
 
 
 def test_images_of_changing_sizes():

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from trainer.aliases import Nest
 from trainer.compilation.rewrites.base import Rewrite, Target, without_kernels
-from trainer.compilation.rewrites.on_kernels.activation import KINDS, activate
+from trainer.compilation.rewrites.on_kernels.activation import activate, kind_of
 
 RELU_BY_MAXIMUM = {None: keras.activations.relu, 6: keras.activations.relu6}
 
@@ -19,7 +19,7 @@ def _function(layer: keras.Layer) -> Callable | None:
 
 
 def declines(layer: keras.Layer, target: Target) -> str | None:
-    return without_kernels(layer, target) if _function(layer) in KINDS else "it is no ReLU, ReLU6, SiLU or GELU"
+    return without_kernels(layer, target) if kind_of(_function(layer)) else "it is no ReLU, ReLU6, SiLU or GELU"
 
 
 def call(layer: keras.Layer, target: Target, original: Callable, inputs: tf.Tensor) -> Nest:

@@ -39,11 +39,15 @@ def elementwise(x: tf.Tensor, kind: Activation, grad: tf.Tensor | None = None) -
     return tf.reshape(bridge.op("activation", "activation")(*flat, activation=kind), keras.ops.shape(x))
 
 
+def kind_of(function: Callable | None) -> Activation | None:
+    """By identity, since an activation of the user's need not be hashable."""
+    return next((kind for known, kind in KINDS.items() if known is function), None)
+
+
 def activate(x: tf.Tensor, function: Callable) -> tf.Tensor:
     """Any other function than those of `KINDS` is applied as it is."""
-    if function not in KINDS:
+    if (kind := kind_of(function)) is None:
         return function(x)
-    kind = KINDS[function]
     # These have the same slope at their output as at their input, which then need not be stored.
     is_rectifier = kind in (Activation.RELU, Activation.RELU6)
 
