@@ -1,4 +1,4 @@
-"""Hands memory that this process has freed back to the system, so that two plans do not hold theirs at once."""
+"""Memory that this process has freed: kept for the next step, or handed back to make room for another plan."""
 
 import ctypes
 import mmap
@@ -16,8 +16,22 @@ from trainer.devices import memory
 CHUNK = 2**21  # bytes; small enough to fill the pool's gaps
 WORTH_RELEASING = 0.1  # of what the process holds, since the next step must fetch the pages again
 TRIM_SECONDS = 0.2
+# By glibc's numbers for them: M_TRIM_THRESHOLD, M_TOP_PAD, M_MMAP_THRESHOLD and M_MMAP_MAX. A thread's heaps are of
+# 64 MB, and a padding of that size keeps an empty one. The usual values are those that glibc's own adjustment ends at.
+KEEPING = {-1: 2**31 - 1, -2: 2**26, -3: 2**25, -4: 0}
+USUAL = {-1: 2**26, -2: 2**17, -3: 2**25, -4: 2**16}
 
 _held_after_trim = 0
+_is_kept = False
+
+
+def keep(wanted: bool) -> None:
+    """glibc unmaps a step's tensors as they are freed. Faulting them in again takes a fifth of a step on kernels."""
+    global _is_kept
+    if wanted != _is_kept:
+        _is_kept = wanted
+        for parameter, value in (KEEPING if wanted else USUAL).items():
+            getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)(parameter, value)
 
 
 def trim() -> None:

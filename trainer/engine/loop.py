@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from trainer.aliases import Batch
 from trainer.compilation import legality
+from trainer.devices import freed_memory
 from trainer.engine.blocks import Agreement, BlockRunner, Planner
 from trainer.engine.evaluation import Evaluation
 from trainer.engine.observers import Gauges, Observer, Observers, Snapshot
@@ -57,6 +58,7 @@ class Loop:
                 self.model.optimizer.finalize_variable_values(self.model.trainable_weights)
             self._observers.tell("on_end")
         finally:
+            freed_memory.keep(False)
             self.feed.end_epoch(complete=False)
             if self._runner:
                 self._runner.planner.close(self.progress.stopped_early or not self._is_over())

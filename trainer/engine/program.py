@@ -11,6 +11,7 @@ from trainer.compilation import rewrites
 from trainer.compilation.compiler import Compiler, Entry
 from trainer.compilation.plan import Plan, Reach
 from trainer.compilation.rewrites.base import has_steady_shapes
+from trainer.devices import freed_memory
 from trainer.engine.inner_loops import InnerLoops, Tally
 from trainer.engine.own_step import OwnStep
 from trainer.engine.progress import Logs
@@ -131,6 +132,8 @@ class Program:
         return reader
 
     def _call(self, reader: Reader, count: int) -> Tally:
+        if self.step.training:
+            freed_memory.keep(self.plan.kernels)
         with self._loops.device():
             return self.entry_for(reader)(self.trace(reader), tf.constant(count, tf.int64))
 
