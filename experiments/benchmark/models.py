@@ -181,10 +181,26 @@ def resnet50(nn, x):
     return keras.applications.ResNet50(False, None, input_shape=x.shape[1:], pooling="avg")(x)
 
 
+def resnet50_at_128(nn, x):
+    return resnet50(nn, x)
+
+
 def mobilenet_v2(nn, x):
     import keras
 
     return keras.applications.MobileNetV2(x.shape[1:], include_top=False, weights=None, pooling="avg")(x)
+
+
+def efficientnet_b0(nn, x):
+    import keras
+
+    return keras.applications.EfficientNetB0(False, None, input_shape=x.shape[1:], pooling="avg")(x)
+
+
+def convnext_tiny(nn, x):
+    import keras
+
+    return keras.applications.ConvNeXtTiny(False, weights=None, input_shape=x.shape[1:], pooling="avg")(x)
 
 
 def transformer_25m(nn, x):
@@ -205,7 +221,10 @@ WORKLOADS = {
         Workload(patch_transformer, (32, 32, 3), 32, 32, "other"),
         Workload(tabular_net, (50,), 256, 192, "other"),
         Workload(resnet50, (96, 96, 3), 16, 4, "large"),
+        Workload(resnet50_at_128, (128, 128, 3), 16, 4, "large"),
         Workload(mobilenet_v2, (128, 128, 3), 16, 4, "large"),
+        Workload(efficientnet_b0, (128, 128, 3), 16, 4, "large"),
+        Workload(convnext_tiny, (128, 128, 3), 16, 4, "large"),
         Workload(transformer_25m, (128,), 8, 4, "large", tokens=True, label_per_token=True),
     )
 }
