@@ -35,7 +35,14 @@ def test_a_run_on_kernels_is_keras_s_and_says_which_ran(mode):
     arguments = dict(zip("xy", images(), strict=True), batch_size=8, epochs=2, validation_data=images(11))
     assert_like_keras(convnet, lambda: arguments, [*mode, "compile.kernels=true", "run_dir=run"])
     ran = summary("run")["effective"]
-    assert ran["kernels"] == ["activation", "batch_norm", "convolution", "pooling"]
+    assert ran["kernels"] == [
+        "activation",
+        "batch_norm",
+        "convolution",
+        "pooling",
+        "resampling",
+        *["update"] * (mode == GRAPH),
+    ]
     assert ran["xla_reach"] == ("update" if mode == XLA else None)
 
 
@@ -43,6 +50,20 @@ def test_dropout_on_kernels_draws_keras_s_masks():
     arguments = dict(zip("xy", classes(37), strict=True), batch_size=8, epochs=2)
     assert_like_keras(lambda: classifier(layers.Dropout(0.3)), lambda: arguments, [*KERNELS, "run_dir=run"])
     assert "dropout" in summary("run")["effective"]["kernels"]
+
+
+def test_adamw_on_kernels_decays_the_weights_that_keras_s_does():
+    def make():
+        model = keras.Sequential([keras.Input((3,)), layers.Embedding(30, 4), layers.Flatten(), layers.Dense(3)])
+        optimizer = keras.optimizers.AdamW(keras.optimizers.schedules.CosineDecay(0.1, 9), 0.5, epsilon=0.01)
+        optimizer.exclude_from_weight_decay(var_names=["bias"])
+        model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(True))
+        return model
+
+    # No id comes twice in a batch, where Keras would square its slices apart.
+    arguments = {"x": np.arange(30).reshape(10, 3), "y": np.arange(10) % 3, "batch_size": 4, "epochs": 2}
+    assert_like_keras(make, lambda: arguments, [*KERNELS, "run_dir=run"])
+    assert "update" in summary("run")["effective"]["kernels"]
 
 
 @dataclass
@@ -72,7 +93,7 @@ def test_two_replicas_give_the_weights_of_one():
     arguments = dict(zip("xy", classes(37), strict=True), batch_size=8, epochs=2)
     overrides = [*KERNELS, *replicas(2), "run_dir=run"]
     assert_like_keras(lambda: classifier(layers.LayerNormalization()), lambda: arguments, overrides)
-    assert summary("run")["effective"]["kernels"] == ["convolution", "layer_norm"]
+    assert summary("run")["effective"]["kernels"] == ["convolution", "layer_norm", "update"]
 
 
 def test_a_resumed_run_ends_with_the_same_bits_and_saves_plain_keras():

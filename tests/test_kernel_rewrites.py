@@ -15,6 +15,7 @@ from test_rewrites import assert_passes_the_layer_check, check, masked
 from trainer.compilation.compiler import Compiler
 from trainer.compilation.plan import Plan
 from trainer.config.schema import REWRITES
+from trainer.engine.variables import preserved
 
 yes_no = st.booleans()
 on_kernels = functools.partial(check, reach=None, kernels=True)
@@ -40,6 +41,15 @@ LAYERS = {
     "rms norm": ("fused_layer_norm", layers.RMSNormalization, SEQUENCE),
     "pooling": ("pool_first", lambda: layers.MaxPool2D(3, 2, "same"), IMAGE),
     "pooling 1d": ("pool_first", layers.MaxPool1D, SEQUENCE),
+    "global pooling": ("pool_first", lambda: layers.GlobalMaxPool2D(keepdims=True), IMAGE),
+    "global pooling 1d": ("pool_first", layers.GlobalMaxPool1D, SEQUENCE),
+    "group norm": ("fused_group_norm", lambda: layers.GroupNormalization(2), IMAGE),
+    "instance norm": ("fused_group_norm", lambda: layers.GroupNormalization(-1, 2, center=False), SEQUENCE),
+    "group norm of rows": ("fused_group_norm", lambda: layers.GroupNormalization(2, scale=False), (3, 8)),
+    "padding": ("direct_resampling", lambda: layers.ZeroPadding2D(((0, 1), (2, 3))), IMAGE),
+    "upsampling": ("direct_resampling", lambda: layers.UpSampling2D((2, 3)), IMAGE),
+    "averaging": ("direct_resampling", lambda: layers.AveragePooling2D((2, 3)), IMAGE),
+    "global averaging": ("direct_resampling", layers.GlobalAveragePooling2D, IMAGE),
     "relu6": ("fused_activation", lambda: layers.ReLU(6.0), IMAGE),
     "silu": ("fused_activation", lambda: layers.Activation("silu"), (3, 4)),
     "lstm": ("hoisted_recurrence", lambda: layers.LSTM(5), SEQUENCE),
@@ -72,15 +82,32 @@ def test_recurrent_layers_with_masks_and_states(kind, options, has_mask):
     on_kernels("hoisted_recurrence", build, [(5, 6, 4), (5, 3)])
 
 
-@settings(max_examples=8)
-@given(yes_no, st.sampled_from([None, "keys", "pairs"]), st.sampled_from([1, 2]))
-def test_attention(causal, mask, order):
+@settings(max_examples=20)
+@given(
+    yes_no,
+    st.sampled_from([None, "keys", "pairs"]),
+    st.sampled_from([{}, {"order": 2}, {"dynamic": True}, {"training": False}]),
+    yes_no,
+    st.sampled_from([0.0, 0.3]),
+)
+def test_attention(causal, mask, how, grouped, dropout):
     def build(x, memory):
         allowed = x[:, :, :1] * keras.ops.transpose(memory[:, :, :1], (0, 2, 1)) > 0.5 if mask == "pairs" else None
         memory = masked(memory) if mask == "keys" else memory
-        return layers.MultiHeadAttention(2, 3, 4)(x, memory, attention_mask=allowed, use_causal_mask=causal)
+        layer = layers.GroupQueryAttention(3, 4, 2, dropout) if grouped else layers.MultiHeadAttention(2, 3, 4, dropout)
+        return layer(x, memory, attention_mask=allowed, use_causal_mask=causal)
 
-    on_kernels("fused_attention", build, [(3, 5, 6), (3, 4, 6)], order=order)
+    on_kernels("fused_attention", build, [(3, 5, 6), (3, 4, 6)], **how)
+
+
+def test_attention_broadcasts_a_memory_that_turns_out_to_have_one_row():
+    x, memory = keras.Input((5, 6)), keras.Input((4, 6))
+    model = keras.Model([x, memory], layers.MultiHeadAttention(2, 3, dropout=0.1)(x, memory))
+    data = [tf.random.stateless_normal(shape, (0, 0)) for shape in ((3, 5, 6), (1, 4, 6))]
+    entry = Compiler(model, Plan(rewrites=("fused_attention",), kernels=True)).entry(lambda *given: model(list(given)))
+    traced = entry.trace(tf.TensorSpec([None, 5, 6]), tf.TensorSpec([None, 4, 6]))
+    np.testing.assert_allclose(traced(*data), model(data), atol=1e-5)
+    assert ops_that_feed(traced.outputs) == ["Attention"]
 
 
 @pytest.mark.parametrize("kernels", [False, True])
@@ -110,8 +137,11 @@ def ops_that_feed(outputs):
         (lambda x, norm: layers.ReLU()(norm) * norm, 1),
         (lambda x, norm: layers.ReLU()(norm + keras.ops.mean(x, 0, keepdims=True)), 2),
         (lambda x, norm: layers.MaxPool2D()(layers.Conv2D(3, 2, activation="relu")(norm)), 1),
+        (lambda x, norm: layers.ReLU()(layers.GroupNormalization(2)(norm)), 0),
+        (lambda x, norm: layers.Dropout(0.4)(layers.Dense(3, "gelu")(norm)), 2),
+        (lambda x, norm: layers.Dropout(0.4)(layers.Activation("silu")(norm)), 2),
     ],
-    ids=["relu", "silu", "residual", "used twice", "broadcast", "pooled"],
+    ids=["relu", "silu", "residual", "used twice", "broadcast", "pooled", "group norm", "dropout", "norm and dropout"],
 )
 def test_fused_layers_give_every_gradient_and_run_fewer_passes(body, activations):
     x, data = keras.Input(IMAGE[1:]), tf.constant(np.random.default_rng(0).normal(size=IMAGE), tf.float32)
@@ -124,7 +154,9 @@ def test_fused_layers_give_every_gradient_and_run_fewer_passes(body, activations
         return [loss, *tape.gradient(loss, [data, *(weight.value for weight in model.trainable_weights)])]
 
     entry = Compiler(model, Plan(rewrites=REWRITES, kernels=True)).entry(gradients)
-    for ours, theirs in zip(entry(data), gradients(data), strict=True):
+    with preserved(model.non_trainable_variables):
+        expected = gradients(data)
+    for ours, theirs in zip(entry(data), expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
     assert ops_that_feed(entry.trace(data).outputs).count("Activation") == activations
 

@@ -10,18 +10,19 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from guard_pages import guard_every_op
+from guard_pages import guard_every_op, replay
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
-from trainer.compilation.rewrites.on_kernels.activation import KINDS, activate
-from trainer.compilation.rewrites.on_kernels.attention import attend
-from trainer.compilation.rewrites.on_kernels.batch_norm import batch_norm
+from trainer.compilation.rewrites.on_kernels.activation import KINDS, Dropped, activate
+from trainer.compilation.rewrites.on_kernels.attention import Weighting, attend
+from trainer.compilation.rewrites.on_kernels.batch_norm import batch_norm, group_norm
 from trainer.compilation.rewrites.on_kernels.convolution import Window, convolve
 from trainer.compilation.rewrites.on_kernels.dropout import dropout
 from trainer.compilation.rewrites.on_kernels.layer_norm import layer_norm
 from trainer.compilation.rewrites.on_kernels.pooling import max_pool
 from trainer.compilation.rewrites.on_kernels.recurrent import recurrence
+from trainer.compilation.rewrites.on_kernels.resampling import average, spread
 from trainer.kernels import bridge
 
 yes_no, thread_counts = st.booleans(), st.sampled_from([1, 2, 7])
@@ -38,7 +39,9 @@ def pairs(low, high):
 
 @pytest.fixture(autouse=True)
 def between_guard_pages(monkeypatch):
-    bridge.op("activation", "activation")(tf.zeros(1), None, activation=0)  # starts the workers for the real cores
+    bridge.op("activation", "activation")(
+        tf.zeros(1), None, None, 1.0, activation=0
+    )  # starts the workers for the real cores
     guard_every_op(monkeypatch)
 
 
@@ -175,6 +178,100 @@ def test_batch_norm(rows, depth, level, from_batch, threads):
 
 
 @cases(15)
+@given(st.integers(0, 3), pairs(1, 40), channels, st.integers(1, 4), st.sampled_from([0, 1000]), thread_counts)
+def test_group_norm(rows, image, size, groups, level, threads):
+    def reference(x, gamma, beta):
+        grouped = tf.reshape(x, [rows, np.prod(image), groups, size])
+        mean, variance = tf.nn.moments(grouped, [1, 3], keepdims=True)
+        return tf.reshape((grouped - mean) / tf.sqrt(variance + 0.25), x.shape) * gamma + beta
+
+    x, *weights = normal((rows, *image, groups * size), *[groups * size] * 2)
+    assert_agree(
+        lambda *inputs: group_norm(*inputs, 0.25, groups),
+        reference,
+        [x + level, *weights],
+        threads,
+        1e-5 + level * 2e-6,
+    )
+
+
+@cases(15)
+@given(st.integers(0, 4), pairs(1, 25), channels, pairs(1, 3), pairs(0, 3), pairs(0, 3), thread_counts)
+def test_padding_upsampling_and_averaging(rows, image, depth, block, vertical, horizontal, threads):
+    def enlarged(x):
+        for axis, (size, times) in enumerate(zip(image, block, strict=True), 1):
+            x = tf.gather(x, np.arange(size * times) // times, axis=axis)
+        return tf.pad(x, [(0, 0), vertical, horizontal, (0, 0)])
+
+    def averaged(x):
+        return sum(taps_of(x, block, block, (1, 1), "valid").values()) / float(np.prod(block))
+
+    [x] = arrays = normal((rows, *image, depth))
+    assert_agree(
+        lambda x: spread(x, block, (vertical, horizontal), None),
+        lambda x: tf.convert_to_tensor(enlarged(x)),
+        arrays,
+        threads,
+    )
+    taps_of(x, block, block, (1, 1), "valid")
+    assert_agree(lambda x: average(x, block, None), averaged, arrays, threads)
+
+
+@cases(8)
+@given(st.integers(0, 4), pairs(1, 12), channels)
+def test_global_max_pooling_shares_a_tie(rows, image, depth):
+    assert_agree(
+        lambda x: max_pool(x, image, (1, 1), "valid", is_global=True),
+        lambda x: tf.reduce_max(x, [1, 2], keepdims=True),
+        [np.round(one) for one in normal((rows, *image, depth))],
+    )
+
+
+@cases(10)
+@given(st.sampled_from([0, 1, 9, 3000]), channels, st.integers(1, 50), thread_counts)
+def test_slices_are_summed_by_their_ids(count, depth, rows, threads):
+    [slices], ids = normal((count, depth)), np.random.default_rng(0).integers(-1, rows, count)
+    expected = (ids == np.arange(rows)[:, None]) @ slices.astype("float64")
+    found = bridge.op("update", "sum_slices")(slices, ids, rows=rows, threads=threads)
+    np.testing.assert_allclose(found, expected, atol=4e-6 * np.abs(expected).max(initial=1))
+    total = bridge.op("update", "sum_all")(slices.ravel() ** 2, threads=threads)
+    assert float(total) == pytest.approx(np.sum(slices.astype("float64") ** 2), rel=1e-5)
+
+
+def test_an_id_beyond_the_table_is_an_error():
+    with pytest.raises(tf.errors.InvalidArgumentError, match="TrainerSumSlices"):
+        bridge.op("update", "sum_slices")(tf.ones([2, 3]), [0, 5], rows=5)
+
+
+def adam_step(*variables, grad, **settings):
+    op = bridge.op("update", "adam")
+    tf.function(lambda: op(*(one.handle for one in variables), grad, 0.01, 0.1, 0.001, 1e-7, 0.05, **settings))()
+
+
+@cases(8)
+@given(st.sampled_from([0, 1, 7, 1001, 40_003]), thread_counts)
+def test_adam_changes_its_variables_and_not_what_was_read_from_them(size, threads):
+    weight, mean, root, grad = normal(*[size] * 4)
+    variables = [tf.Variable(one.reshape(1, size)) for one in (weight, mean, root**2)]
+    read = variables[0].read_value()
+    adam_step(*variables, grad=grad, threads=threads)
+    new_mean, square = 0.9 * mean.astype("float64") + 0.1 * grad, 0.999 * root.astype("float64") ** 2 + 0.001 * grad**2
+    expected = (0.95 * weight - 0.01 * new_mean / (np.sqrt(square) + 1e-7), new_mean, square)
+    for variable, exact in zip(variables, expected, strict=True):
+        np.testing.assert_allclose(variable[0], exact, rtol=1e-6, atol=1e-6)
+    np.testing.assert_array_equal(read[0], weight)
+    scalars = [np.ones([], "float32")] * 5
+    for at_end in (False, True):
+        replay(bridge.op("update", "adam").signature, [weight, mean, root**2, grad, *scalars], [threads], [], at_end)
+
+
+@pytest.mark.parametrize("other", [np.zeros(4, "float32"), np.zeros(3, "float16")], ids=["size", "type"])
+def test_a_variable_that_does_not_fit_is_an_error(other):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="TrainerAdam takes"):
+        adam_step(*map(tf.Variable, (tf.zeros(3), other, tf.zeros(3))), grad=tf.ones(3))
+
+
+@cases(15)
 @given(st.sampled_from([0, 1, 9, 700]), channels, st.sampled_from([0, 1000]), yes_no, thread_counts)
 def test_layer_and_rms_norm(rows, depth, level, centred, threads):
     def reference(x, gamma, beta=0):
@@ -269,25 +366,28 @@ def test_recurrence(rows, steps, units, gates, masked, threads):
     channels,
     st.none() | st.tuples(*[yes_no] * 3),
     yes_no,
+    yes_no,
     thread_counts,
 )
-def test_attention(rows, lengths, heads, depth, width, mask_axes, causal, threads):
+def test_attention(rows, lengths, heads, depth, width, mask_axes, causal, drops, threads):
     (queries, keys), (key_heads, sharing), mask = lengths, heads, None
     if mask_axes:
         whole = (rows, key_heads * sharing, queries)
         shape = [size if is_whole else 1 for size, is_whole in zip(whole, mask_axes, strict=True)]
         mask = tf.constant(normal((*shape, keys))[0] > 0.5)
+    kept = np.random.default_rng(1).random((rows, key_heads * sharing, queries, keys)) > 0.25
+    weighting = Weighting(depth**-0.5, mask, causal, drops, Dropped(tf.constant(kept), 0.25) if drops else None)
 
     def reference(query, key, value):
         key, value = (tf.gather(one, np.arange(key_heads * sharing) // sharing, axis=2) for one in (key, value))
         allowed = (True if mask is None else mask.numpy()) & (np.tri(queries, keys, dtype=bool) | (not causal))
         scores = tf.where(allowed, tf.einsum("nqhd,nkhd->nhqk", query, key) * depth**-0.5, -1e30)
-        return tf.einsum("nhqk,nkhd->nqhd", tf.nn.softmax(scores), value)
+        return tf.einsum("nhqk,nkhd->nqhd", tf.nn.softmax(scores) * ((kept & allowed) / 0.75 if drops else 1), value)
 
     arrays = normal(
         (rows, queries, key_heads * sharing, depth), (rows, keys, key_heads, depth), (rows, keys, key_heads, width)
     )
-    assert_agree(lambda *inputs: attend(*inputs, mask, causal, depth**-0.5, None), reference, arrays, threads)
+    assert_agree(lambda *inputs: attend(*inputs, weighting, None), reference, arrays, threads)
 
 
 ONES = np.ones(9, "float32")
@@ -297,10 +397,12 @@ SPREADING = {
         np.s_[1, 1:4, 2:5],
     ),
     "batch norm": (lambda x: batch_norm(x, ONES, ONES, 0.1, None)[0], np.s_[..., 4]),
+    "group norm": (lambda x: group_norm(x, ONES, ONES, 0.1, 3), np.s_[1, ..., 3:6]),
+    "averaging": (lambda x: average(x, (2, 2), None), np.s_[1, 1, 1, 4]),
     "layer norm": (lambda x: layer_norm(x, ONES, ONES, 0.1), np.s_[1, 2, 3]),
     "pooling": (lambda x: max_pool(x, (2, 2), (2, 2), "valid"), np.s_[1, 1, 1, 4]),
     "gelu": (lambda x: activate(x, keras.activations.gelu), np.s_[1, 2, 3, 4]),
-    "attention": (lambda x: attend(x, tf.ones_like(x), tf.ones_like(x), None, False, 1.0, None), np.s_[1, 2, 3]),
+    "attention": (lambda x: attend(x, tf.ones_like(x), tf.ones_like(x), Weighting(1.0), None), np.s_[1, 2, 3]),
 }
 
 
@@ -353,7 +455,7 @@ def test_a_window_that_no_layer_would_ask_for_stays_inside_the_tensors(data):
         one: data.draw(st.integers(0 if one in ("n", "h", "out_h", "top") else 1, 9))
         for one in op.signature.given_sizes
     }
-    sizes |= {"groups": 1, "transposed": sizes.get("transposed", 0) % 2}
+    sizes |= {"groups": 1, "ties_share": 0, "transposed": sizes.get("transposed", 0) % 2}
     if name == "convolve":
         sizes["filter_in"], sizes["filter_out"] = (sizes["k"], sizes["c"])[:: 1 if sizes["transposed"] else -1]
     inputs = normal(*([sizes[axis] for axis in one.axes] for one in op.signature.inputs))

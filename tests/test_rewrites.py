@@ -13,6 +13,7 @@ from trainer.compilation import rewrites
 from trainer.compilation.compiler import Compiler
 from trainer.compilation.plan import Plan
 from trainer.config.schema import REWRITES
+from trainer.engine.variables import preserved
 from trainer.tuning.layer_check import check_layers
 
 reaches = st.sampled_from([None, "update", "step"])
@@ -64,7 +65,8 @@ def check(
 
     def results(function):
         model.set_weights(start)
-        return [np.array(one) for one in (*function(data), *model.get_weights())]
+        with preserved(model.non_trainable_variables):  # for the seeds
+            return [np.array(one) for one in (*function(data), *model.get_weights())]
 
     def unknown_batch(data):
         return gradients([tf.compat.v1.placeholder_with_default(one, [None, *one.shape[1:]]) for one in data])

@@ -53,6 +53,21 @@ CONSIDERED = {
     layers.MaxPooling3D: ("pool_size strides padding data_format name "),
     layers.Dropout: ("rate noise_shape seed "),
     layers.RMSNormalization: "axis epsilon",
+    layers.GroupQueryAttention: (
+        "head_dim num_query_heads num_key_value_heads dropout use_bias sliding_window flash_attention "
+        "kernel_initializer bias_initializer kernel_regularizer bias_regularizer activity_regularizer "
+        "kernel_constraint bias_constraint use_gate seed "
+    ),
+    layers.GroupNormalization: (
+        "groups axis epsilon center scale beta_initializer gamma_initializer beta_regularizer gamma_regularizer "
+        "beta_constraint gamma_constraint "
+    ),
+    layers.GlobalMaxPooling1D: "data_format keepdims",
+    layers.GlobalMaxPooling2D: "data_format keepdims",
+    layers.GlobalAveragePooling2D: "data_format keepdims",
+    layers.AveragePooling2D: "pool_size strides padding data_format name",
+    layers.UpSampling2D: "size data_format interpolation",
+    layers.ZeroPadding2D: "padding data_format",
     layers.Activation: "activation",
     layers.ReLU: "max_value negative_slope threshold",
 }

@@ -86,6 +86,10 @@ class Plan:
         return self.has_regions or self.model_in_xla
 
     @property
+    def update_on_kernels(self) -> bool:
+        return self.kernels and not (self.jit_compile or self.run_eagerly)
+
+    @property
     def scales_loss(self) -> bool:
         return self.precision is Precision.MIXED_FLOAT16
 

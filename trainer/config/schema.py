@@ -13,6 +13,8 @@ REWRITES = (
     "thrifty_dropout",
     "direct_convolution",
     "fused_activation",
+    "fused_group_norm",
+    "direct_resampling",
 )
 STRATEGIES = ("single", "mirrored", "multi_worker", "tpu")
 DEVICES = ("auto", "cpu", "gpu")

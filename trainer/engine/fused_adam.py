@@ -1,4 +1,4 @@
-"""Keras's Adam and AdamW by TensorFlow's own op, which has the same formula.
+"""Keras's Adam and AdamW by one op a weight, TensorFlow's or our kernel, with the same formula.
 
 Keras spells the update out in some forty ops a weight. Those are more than half of a typical step's graph, so they
 take most of the time of tracing and compiling it, and outside XLA they pass over each weight ten times.
@@ -14,6 +14,7 @@ import tensorflow as tf
 from trainer.engine.shares import Gradient
 from trainer.internals import keras_private
 from trainer.internals.patching import patched
+from trainer.kernels import bridge
 from trainer.models.hooks import is_users
 
 # The op takes `1 - beta` in float32, where Keras rounds after subtracting. For the default 0.999 that is 1.3e-5.
@@ -29,24 +30,35 @@ def _is_stock_adam(optimizer: keras.Optimizer) -> bool:
     return all(abs(float(np.float32(beta)) - beta) <= LARGEST_BETA_ERROR * (1 - beta) for beta in betas)
 
 
-def for_one_update(optimizer: keras.Optimizer) -> AbstractContextManager:
+def for_one_update(optimizer: keras.Optimizer, on_kernels: bool = False) -> AbstractContextManager:
     """Around one call of `apply`. An eager step, and any other optimizer, stays as it is written."""
     # Under a strategy, replicas are traced in threads that would take each other's patch away.
     if tf.executing_eagerly() or tf.distribute.has_strategy() or not _is_stock_adam(optimizer):
         return nullcontext()
-    as_written = optimizer.update_step
-    shared: dict[str, tf.Tensor] = {}
+    as_written, shared = optimizer.update_step, dict[str, tf.Tensor]()
+    # Our kernel decays a weight in the same pass.
+    decay = optimizer.weight_decay if on_kernels else None
 
     def update_step(gradient: Gradient, variable: tf.Variable, learning_rate: tf.Tensor) -> None:
         is_plain = isinstance(gradient, tf.Tensor) and tf.TensorSpec(variable.shape).is_compatible_with(gradient)
+        decays = decay is not None and keras_private.decays(optimizer, variable)
+        lost = tf.cast(decay, variable.dtype) * tf.cast(learning_rate, variable.dtype) if decays else 0.0
         if not (is_plain and variable.dtype == tf.float32):
+            if decays:
+                variable.assign_sub(variable * lost)
             return as_written(gradient, variable, learning_rate)
         mean, square = keras_private.adam_moments(optimizer, variable)
         shared.update(shared or _scalars(optimizer, learning_rate))
-        tf.raw_ops.ResourceApplyAdam(var=variable.handle, m=mean.handle, v=square.handle, grad=gradient, **shared)
+        if on_kernels:
+            scalars = (shared["lr"], 1.0 - optimizer.beta_1, 1.0 - optimizer.beta_2, shared["epsilon"], lost)
+            bridge.op("update", "adam")(
+                variable.handle, mean.handle, square.handle, tf.reshape(gradient, [-1]), *scalars
+            )
+        else:
+            tf.raw_ops.ResourceApplyAdam(var=variable.handle, m=mean.handle, v=square.handle, grad=gradient, **shared)
         return None
 
-    return patched(optimizer, update_step=update_step)
+    return patched(optimizer, update_step=update_step, weight_decay=optimizer.weight_decay if decay is None else None)
 
 
 def _scalars(adam: keras.optimizers.Adam, learning_rate: tf.Tensor) -> dict[str, tf.Tensor]:

@@ -60,7 +60,7 @@ class OwnStep(Step):
 
         # Replicas are traced in threads that take turns, so one must not take the others' patches away.
         optimizers = all_optimizers(self.model) if self.replicas.count == 1 else []
-        with self._clustering(), _intercepted(optimizers, note):
+        with self._clustering(), _intercepted(optimizers, note, self.update.on_kernels):
             logs = (self.model.train_step if self.training else self.model.test_step)(narrowed(batch, self._spec)) or {}
         all_hold = self.checks.since(mark)
         if self.replicas.count > 1:
@@ -77,15 +77,17 @@ class OwnStep(Step):
 
 
 @contextmanager
-def _intercepted(optimizers: Iterable[keras.Optimizer], note: Callable | None = None) -> Iterator[None]:
+def _intercepted(
+    optimizers: Iterable[keras.Optimizer], note: Callable | None = None, on_kernels: bool = False
+) -> Iterator[None]:
     """They update as they would in our step. `note(gradients, weights)` sees what they apply."""
 
     def apply(optimizer: keras.Optimizer, original: Callable, grads: Nest, trainable_variables: Nest = None) -> Nest:
-        grads = [slices.summed(gradient, optimizer) for gradient in grads]
+        grads = [slices.summed(gradient, optimizer, on_kernels) for gradient in grads]
         weights = None if trainable_variables is None else list(trainable_variables)
         if note and weights:
             note(grads, weights)
-        with fused_adam.for_one_update(optimizer):
+        with fused_adam.for_one_update(optimizer, on_kernels):
             return original(grads, weights)
 
     with ExitStack() as stack:

@@ -7,10 +7,11 @@ import keras
 import tensorflow as tf
 
 from trainer.engine.shares import Gradient
+from trainer.kernels import bridge
 from trainer.models.hooks import is_users
 
 
-def summed(gradient: Gradient, optimizer: keras.Optimizer) -> Gradient:
+def summed(gradient: Gradient, optimizer: keras.Optimizer, on_kernels: bool = False) -> Gradient:
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient
     is_sgd = type(optimizer) is keras.optimizers.SGD
@@ -22,6 +23,7 @@ def summed(gradient: Gradient, optimizer: keras.Optimizer) -> Gradient:
         return tf.IndexedSlices(values, rows, gradient.dense_shape)
     # Keras's other optimizers pass over the whole table anyway.
     shape = tf.get_static_value(gradient.dense_shape)
-    return tf.math.unsorted_segment_sum(
-        gradient.values, gradient.indices, (gradient.dense_shape if shape is None else shape)[0]
-    )
+    rows, values = (gradient.dense_shape if shape is None else shape)[0], gradient.values
+    if on_kernels and values.dtype == tf.float32 and values.shape.rank == 2:
+        return bridge.op("update", "sum_slices")(values, tf.cast(gradient.indices, tf.int64), rows=rows)
+    return tf.math.unsorted_segment_sum(values, gradient.indices, rows)

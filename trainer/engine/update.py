@@ -12,6 +12,7 @@ from trainer.engine.shares import Gradient, scaled, shaped_like
 from trainer.engine.state import State
 from trainer.internals import keras_private, tf_private
 from trainer.internals.patching import patched
+from trainer.kernels import bridge
 from trainer.models.hooks import applies_its_own_way
 
 # Each skip halves the loss scale, so after this many in a row no scale will help.
@@ -30,6 +31,7 @@ class Update:
         self._clustering = compiler.clustering
         self._in_cpu_xla = compiler.target.in_cpu_xla
         self._in_gpu_xla = compiler.target.device == "GPU" and compiler.plan.update_in_xla
+        self.on_kernels = compiler.plan.update_on_kernels
         self._its_own_way = not state.own_step and applies_its_own_way(state.optimizer)
         self.max_skips = MAX_SKIPS_IN_A_ROW if self.scaled else 1
 
@@ -46,7 +48,7 @@ class Update:
     def _update(self, loss: tf.Tensor, gradients: list[Gradient], statistics: list[tf.Tensor]) -> tf.Tensor:
         state = self.state
         gradients = [shaped_like(*pair) for pair in zip(gradients, state.model.trainable_weights, strict=True)]
-        gradients = [slices.summed(gradient, state.optimizer) for gradient in gradients]
+        gradients = [slices.summed(gradient, state.optimizer, self.on_kernels) for gradient in gradients]
         if self.scaled:
             gradients = [scaled(gradient, 1 / state.loss_scale) for gradient in gradients]
         if self._in_cpu_xla:
@@ -54,7 +56,7 @@ class Update:
             gradients = [tf_private.xla_barrier(one) if isinstance(one, tf.Tensor) else one for one in gradients]
         # One sum per tensor is the cheapest test: an infinity or NaN anywhere survives it.
         guarded = [] if self._its_own_way and not self.scaled else gradients
-        sums = [tf.reduce_sum(_values(one)) for one in (loss, *guarded, *statistics) if one is not None]
+        sums = [self._sum(_values(one)) for one in (loss, *guarded, *statistics) if one is not None]
         going = state.skipped_in_a_row < self.max_skips
         good = going & tf.math.is_finite(tf.add_n([tf.cast(total, tf.float32) for total in sums]))
         if (
@@ -69,6 +71,11 @@ class Update:
         if self.scaled:
             self._adjust_scale(good, going)
         return self.count(good)
+
+    def _sum(self, x: tf.Tensor) -> tf.Tensor:
+        if self.on_kernels and x.dtype == tf.float32 and x.shape.rank != 0:
+            return bridge.op("update", "sum_all")(tf.reshape(x, [-1]))
+        return tf.reduce_sum(x)
 
     def _table_bytes(self, gradients: list[Gradient]) -> int:
         pairs = zip(gradients, self.state.model.trainable_weights, strict=True)
@@ -134,7 +141,8 @@ class Update:
         if batches:
             counter.assign(counter // batches)
         self.note_learning_rate()
-        with patched(optimizer, gradient_accumulation_steps=left_to_it), fused_adam.for_one_update(optimizer):
+        fused = fused_adam.for_one_update(optimizer, self.on_kernels)
+        with patched(optimizer, gradient_accumulation_steps=left_to_it), fused:
             if self.state.scales_loss:
                 optimizer.apply(gradients, weights)  # as the `LossScaleOptimizer` around it would
             else:

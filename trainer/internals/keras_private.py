@@ -21,7 +21,7 @@ from keras.src.utils import rng_utils
 from trainer.aliases import Batch, Nest
 from trainer.internals.patching import patched
 
-ATTENTION_CORE = "_compute_attention"  # the method of MultiHeadAttention between its projections
+ATTENTION_CORE = "_compute_attention"  # the method of an attention layer between its projections
 METRIC_FUNCTION = "_fn"  # where a metric that wraps a function keeps it
 SAME_DATA = "_use_cached_eval_dataset"  # by which `fit` tells `evaluate` to take the data that it has opened
 data_adapter = data_adapters.get_data_adapter
@@ -81,6 +81,11 @@ def adam_moments(adam: keras.optimizers.Adam, weight: tf.Variable) -> tuple[tf.V
     """The running means of a weight's gradient and of its square."""
     index = adam._get_variable_index(weight)
     return adam._momentums[index].value, adam._velocities[index].value
+
+
+def decays(optimizer: keras.Optimizer, weight: tf.Variable) -> bool:
+    """False for a weight that `exclude_from_weight_decay` has named."""
+    return optimizer._use_weight_decay(weight)
 
 
 def set_trainable(layer: keras.Layer, trainable: bool) -> None:
@@ -205,6 +210,18 @@ def global_seed_state() -> keras.Variable:
 def next_seed(generator: keras.random.SeedGenerator) -> tf.Tensor:
     """As Keras hands it to TensorFlow for one draw."""
     return backend_random._cast_seed(generator.next())
+
+
+def next_attention_seed(attention: keras.Layer) -> tf.Tensor:
+    """For the dropout of its weights."""
+    return next_seed(attention._dropout_layer.seed_generator)
+
+
+def wants_attention_scores(attention: keras.Layer, arguments: dict[str, Any]) -> bool:
+    """MultiHeadAttention tells its core by an argument, and GroupQueryAttention by an attribute."""
+    if isinstance(attention, keras.layers.GroupQueryAttention):
+        return attention._return_attention_scores
+    return arguments.get("return_attention_scores", False)
 
 
 def is_seed(variable: keras.Variable) -> bool:

@@ -18,7 +18,7 @@ from trainer.devices import hardware
 from trainer.kernels import layout
 from trainer.kernels.library import TENSORFLOW_SYMBOLS, Library
 from trainer.kernels.machine import Machine
-from trainer.kernels.signature import Signature
+from trainer.kernels.signature import Signature, Tensor
 
 OP_PREFIX = "Trainer"
 _recorders: list[set[str]] = []
@@ -83,8 +83,15 @@ def _c(name: str, *arguments: Any) -> int:
     return function(*(ctypes.c_void_p(one) if isinstance(one, int) else one for one in arguments))
 
 
+def _dtype(tensor: Tensor) -> tf.DType:
+    return tf.resource if tensor.is_variable else tf.as_dtype(tensor.dtype)
+
+
 class Op:
-    """Called with its inputs in order and its settings by name, in a graph or eagerly. It has no gradient."""
+    """Called with its inputs in order and its settings by name, in a graph or eagerly. It has no gradient.
+
+    A variable is given as its handle.
+    """
 
     def __init__(self, signature: Signature) -> None:
         self.signature, self.type = signature, OP_PREFIX + signature.name.title().replace("_", "")
@@ -98,12 +105,11 @@ class Op:
         signature = self.signature
         table = np.zeros(layout.HEADER + layout.TENSOR * len(signature.tensors), np.int64)
         table[[layout.MEASURE, layout.RUN]] = [library().address(f"{to}_{signature.name}") for to in ("measure", "run")]
-        table[layout.MESSAGE] = ctypes.addressof(self._message)
+        table[[layout.COPY, layout.MESSAGE]] = library().address("copy_tensor"), ctypes.addressof(self._message)
         counts = [len(part) for part in (signature.inputs, signature.outputs, signature.settings)]
         table[[layout.INPUTS, layout.OUTPUTS, layout.SETTINGS]] = counts
         for row, tensor in zip(table[layout.HEADER :].reshape(-1, layout.TENSOR), signature.tensors, strict=True):
-            dtype = tf.as_dtype(tensor.dtype)
-            row[[layout.DTYPE, layout.ITEM_BYTES]] = dtype.as_datatype_enum, dtype.size
+            row[[layout.DTYPE, layout.ITEM_BYTES]] = _dtype(tensor).as_datatype_enum, _dtype(tensor).size
             row[[layout.OPTIONAL, layout.RANK]] = tensor.optional, len(tensor.axes)
             row[layout.AXES :][: len(tensor.axes)] = [signature.sizes.index(axis) for axis in tensor.axes]
         return table
@@ -113,9 +119,10 @@ class Op:
         definition = _c("TF_NewOpDefinitionBuilder", name)
         for side, tensors in (("Input", self.signature.inputs), ("Output", self.signature.outputs)):
             for one in tensors:
-                dtype = {"float32": "float", "float64": "double"}.get(one.dtype, one.dtype)
+                dtype = {"float32": "float", "float64": "double"}.get(one.dtype, _dtype(one).name)
                 _c(f"TF_OpDefinitionBuilderAdd{side}", definition, f"{one.name}: {dtype}".encode())
         _c("TF_OpDefinitionBuilderAddInput", definition, b"settings: int64")
+        _c("TF_OpDefinitionBuilderSetIsStateful", definition, any(one.is_variable for one in self.signature.inputs))
         unknown = ctypes.cast(_tensorflow().TF_ShapeInferenceContextSetUnknownShape, ctypes.c_void_p)
         _c("TF_OpDefinitionBuilderSetShapeInferenceFunction", definition, unknown)
         _c("TF_RegisterOpDefinition", definition, status)
@@ -127,7 +134,7 @@ class Op:
         signature, settings = self.signature, {"threads": threads()} | settings
         _start_workers()
         tensors = [
-            tf.zeros([0], one.dtype) if given is None else tf.convert_to_tensor(given, one.dtype)
+            tf.zeros([0], one.dtype) if given is None else tf.convert_to_tensor(given, _dtype(one))
             for one, given in zip(signature.inputs, inputs, strict=True)
         ]
         numbers = [settings[name] for name in signature.settings]
@@ -135,14 +142,14 @@ class Op:
         outputs = self.raw(*tensors, tf.convert_to_tensor(numbers, tf.int64))
         known = {name: value for name, value in settings.items() if not tf.is_tensor(value)}
         for one, given, tensor in zip(signature.inputs, inputs, tensors, strict=True):
-            if given is not None and tensor.shape.rank == len(one.axes):
+            if given is not None and not one.is_variable and tensor.shape.rank == len(one.axes):
                 known |= {axis: size for axis, size in zip(one.axes, tensor.shape, strict=True) if size is not None}
         # The C API cannot infer a shape, and Grappler forgets one that is merely set.
         results = [
             tf.ensure_shape(tensor, [known.get(axis) for axis in one.axes])
             for one, tensor in zip(signature.results, outputs, strict=False)
         ]
-        return results if len(results) > 1 else results[0]
+        return results[0] if len(results) == 1 else results
 
     def raw(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
         """From the inputs and a vector of the settings to every output, scratch memory too."""
@@ -152,7 +159,7 @@ class Op:
 
     @functools.cached_property
     def _for_any_shape(self) -> Callable:
-        specs = [tf.TensorSpec(None, dtype) for dtype in [*(one.dtype for one in self.signature.inputs), tf.int64]]
+        specs = [tf.TensorSpec(None, dtype) for dtype in [*map(_dtype, self.signature.inputs), tf.int64]]
         traced = tf.function(self.raw, autograph=False).get_concrete_function(*specs)
         return lambda *tensors: traced(*map(tf.stop_gradient, tensors))
 

@@ -28,6 +28,7 @@ TENSORFLOW_SYMBOLS = [
     for names in (
         "NewStatus DeleteStatus SetStatus GetCode OpKernelContext_Failure",
         "GetInput AllocateOutput NumDims Dim TensorData DeleteTensor",
+        "GetInputTensorFromVariable TensorType TensorElementCount TensorByteSize",
     )
     for name in names.split()
 ]

@@ -2,7 +2,8 @@
 
 In `x[n c] bias[c]? -> y[n c] | tables[threads length]:int64`, the inputs come before the arrow and scratch memory after
 the bar. A name in brackets is a size, which must be the same wherever it stands. An input with a question mark may be
-left out. The type is float32 unless it is named.
+left out. The type is float32 unless it is named. An input of the type `variable` is a float32 variable of any shape,
+which the op sees as a vector, and changes in place.
 """
 
 import functools
@@ -18,6 +19,10 @@ class Tensor(NamedTuple):
     axes: list[str]
     optional: bool
     dtype: str
+
+    @property
+    def is_variable(self) -> bool:
+        return self.dtype == "variable"
 
 
 @dataclass(frozen=True)

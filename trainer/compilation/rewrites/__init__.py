@@ -14,15 +14,29 @@ from trainer.compilation.rewrites import (
     convolution,
     dense,
     dropout,
+    group_norm,
     layer_norm,
     pooling,
     recurrent,
+    resampling,
 )
 from trainer.compilation.rewrites.base import Rewrite, Target, is_plain
 from trainer.internals import keras_private
 from trainer.internals.patching import patched
 
-_MODULES = (batch_norm, layer_norm, dense, attention, recurrent, pooling, dropout, convolution, activation)
+_MODULES = (
+    batch_norm,
+    layer_norm,
+    dense,
+    attention,
+    recurrent,
+    pooling,
+    dropout,
+    convolution,
+    activation,
+    group_norm,
+    resampling,
+)
 ALL = tuple(module.REWRITE for module in _MODULES)
 Key = tuple[str, int, Target]  # of a rewrite in one layer, in one form
 
@@ -62,8 +76,9 @@ def fitting(model: keras.Model, target: Target) -> tuple[str, ...]:
 
 
 def kernel_families(names: tuple[str, ...]) -> list[str]:
-    """That these rewrites may use."""
-    return list(dict.fromkeys(family for one in ALL if one.name in names for family in one.kernels))
+    """That a plan with these rewrites may use."""
+    families = [family for one in ALL if one.name in names for family in one.kernels]
+    return list(dict.fromkeys([*families, "update"])) if families else []
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,10 @@ def declines(layer: keras.Layer, target: Target) -> str | None:
     return "its epsilon is too small for the fused op" if layer.epsilon < SMALLEST_EPSILON else None
 
 
+def scale_and_offset(layer: keras.Layer, channels: int) -> tuple[tf.Tensor, tf.Tensor]:
+    return layer.gamma if layer.scale else tf.ones(channels), layer.beta if layer.center else tf.zeros(channels)
+
+
 def call(
     layer: keras.Layer,
     target: Target,
@@ -33,8 +37,7 @@ def call(
 ) -> Nest:
     if mask is not None or not isinstance(inputs, tf.Tensor):
         return NotImplemented
-    channels, learning = inputs.shape[-1], bool(training and layer.trainable)
-    gamma, beta = layer.gamma if layer.scale else tf.ones(channels), layer.beta if layer.center else tf.zeros(channels)
+    (gamma, beta), learning = scale_and_offset(layer, inputs.shape[-1]), bool(training and layer.trainable)
     normalize = batch_norm if target.has_kernel_for(inputs) else _stock_op
     moving = (layer.moving_mean, layer.moving_variance)
     outputs, *statistics = normalize(inputs, gamma, beta, layer.epsilon, None if learning else moving)

@@ -10,6 +10,7 @@ from trainer.aliases import Nest
 from trainer.compilation.rewrites.base import Rewrite, Target, without_kernels
 from trainer.compilation.rewrites.on_kernels.activation import activate
 from trainer.compilation.rewrites.on_kernels.convolution import Window, convolve
+from trainer.compilation.rewrites.on_kernels.shapes import as_image
 
 DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
 SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
@@ -29,9 +30,7 @@ def declines(layer: keras.Layer, target: Target) -> str | None:
 def call(layer: keras.Layer, target: Target, original: Callable, inputs: tf.Tensor) -> Nest:
     if not (target.has_kernel_for(inputs) and inputs.shape.rank == layer.rank + 2):
         return NotImplemented
-    # A sequence is an image of one line.
-    missing = 2 - layer.rank
-    x = tf.expand_dims(inputs, 1) if missing else inputs
+    x, missing = as_image(inputs), 2 - layer.rank
     strides, dilations = ((1,) * missing + tuple(steps) for steps in (layer.strides, layer.dilation_rate))
     window = Window(strides, dilations, layer.padding, isinstance(layer, TRANSPOSED))
 

@@ -49,4 +49,4 @@ def call(
     return inputs * (tf.cast(kept, inputs.dtype) / (1 - layer.rate))
 
 
-REWRITE = Rewrite("thrifty_dropout", (keras.layers.Dropout,), declines, call, kernels=("dropout",))
+REWRITE = Rewrite("thrifty_dropout", (keras.layers.Dropout,), declines, call, kernels=("dropout", "activation"))

@@ -9,15 +9,19 @@ import keras
 import tensorflow as tf
 
 from trainer.aliases import Nest
-from trainer.compilation.rewrites.base import Rewrite, Target, made_by
+from trainer.compilation.rewrites.base import Rewrite, Target, made_by, without_kernels
 from trainer.compilation.rewrites.on_kernels.pooling import max_pool
+from trainer.compilation.rewrites.on_kernels.shapes import as_image
 from trainer.internals import tf_private
 
-KINDS = (keras.layers.MaxPool1D, keras.layers.MaxPool2D, keras.layers.MaxPool3D)
+GLOBAL = (keras.layers.GlobalMaxPool1D, keras.layers.GlobalMaxPool2D)
+KINDS = (keras.layers.MaxPool1D, keras.layers.MaxPool2D, keras.layers.MaxPool3D, *GLOBAL)
 
 
-def declines(layer: keras.Layer, _: Target) -> str | None:
-    return None if layer.data_format == "channels_last" else "its channels come first"
+def declines(layer: keras.Layer, target: Target) -> str | None:
+    if layer.data_format != "channels_last":
+        return "its channels come first"
+    return without_kernels(layer, target) if isinstance(layer, GLOBAL) else None
 
 
 @tf_private.custom_gradient
@@ -44,13 +48,19 @@ def _product_and_bias(before: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return before, tf.zeros(channels, before.dtype)
 
 
+def _on_kernels(layer: keras.Layer, inputs: tf.Tensor) -> tf.Tensor:
+    image, line = as_image(inputs), (1,) * (4 - inputs.shape.rank)
+    if not isinstance(layer, GLOBAL):
+        pooled = max_pool(image, line + tuple(layer.pool_size), line + tuple(layer.strides), layer.padding)
+        return tf.squeeze(pooled, 1) if line else pooled
+    pooled = max_pool(image, keras.ops.shape(image)[1:3], (1, 1), "valid", is_global=True)
+    return tf.reshape(pooled, [-1, *[1] * (inputs.shape.rank - 2) * layer.keepdims, inputs.shape[-1]])
+
+
 def call(layer: keras.Layer, target: Target, original: Callable, inputs: tf.Tensor) -> Nest:
-    if target.has_kernel_for(inputs) and inputs.shape.rank == 4:
-        return max_pool(inputs, layer.pool_size, layer.strides, layer.padding)
-    if target.has_kernel_for(inputs) and inputs.shape.rank == 3:
-        image = tf.expand_dims(inputs, 1)
-        return tf.squeeze(max_pool(image, (1, *layer.pool_size), (1, *layer.strides), layer.padding), 1)
-    if not (made_by(inputs, "Relu") and inputs.dtype.is_floating and inputs.shape[-1]):
+    if target.has_kernel_for(inputs) and inputs.shape.rank in (3, 4):
+        return _on_kernels(layer, inputs)
+    if isinstance(layer, GLOBAL) or not (made_by(inputs, "Relu") and inputs.dtype.is_floating and inputs.shape[-1]):
         return NotImplemented
     product, bias = _product_and_bias(inputs.op.inputs[0])
     return _as_if_activated(original(_straight_through(product, tf.stop_gradient(inputs))), bias)

@@ -14,7 +14,9 @@ from numba.extending import intrinsic
 from trainer.kernels.base.native import INTEGERS, Arguments, Pointer, Typed, exported, jit, pointer_at, stack
 from trainer.kernels.layout import (
     AXES,
+    COPY,
     DTYPE,
+    FLOAT32,
     HEADER,
     INPUTS,
     ITEM_BYTES,
@@ -23,6 +25,7 @@ from trainer.kernels.layout import (
     OPTIONAL,
     OUTPUTS,
     RANK,
+    RESOURCE,
     RUN,
     SETTINGS,
     TENSOR,
@@ -50,6 +53,22 @@ TF_NumDims = types.ExternalFunction("TF_NumDims", _INT(_HANDLE))
 TF_Dim = types.ExternalFunction("TF_Dim", _LONG(_HANDLE, _INT))
 TF_TensorData = types.ExternalFunction("TF_TensorData", _LONG(_HANDLE))
 TF_DeleteTensor = types.ExternalFunction("TF_DeleteTensor", types.void(_HANDLE))
+TF_TensorType = types.ExternalFunction("TF_TensorType", _INT(_HANDLE))
+TF_TensorElementCount = types.ExternalFunction("TF_TensorElementCount", _LONG(_HANDLE))
+TF_TensorByteSize = types.ExternalFunction("TF_TensorByteSize", _LONG(_HANDLE))
+# As in kernels_experimental.h. Its three flags are all false here.
+TF_GetVariable = types.ExternalFunction(
+    "TF_GetInputTensorFromVariable", types.void(_HANDLE, *[_INT] * 4, _HANDLE, INTEGERS, _HANDLE)
+)
+_memcpy = types.ExternalFunction("memcpy", _LONG(_LONG, _LONG, _LONG))
+
+
+@exported(types.void(_HANDLE, _HANDLE, _HANDLE))
+def copy_tensor(context: int, source: int, target: int) -> None:
+    """TensorFlow calls this before a variable is changed while something still reads its old value."""
+    _memcpy(TF_TensorData(target), TF_TensorData(source), TF_TensorByteSize(source))
+    TF_DeleteTensor(source)
+    TF_DeleteTensor(target)
 
 
 @intrinsic
@@ -75,10 +94,11 @@ def _read_settings(tensor: int, count: int, sizes: Pointer) -> bool:
 
 @jit
 def _read_shape(tensor: int, expected: Pointer, sizes: Pointer) -> bool:
-    if TF_NumDims(tensor) != expected[RANK]:
+    is_variable = expected[DTYPE] == RESOURCE
+    if not tensor or (TF_TensorType(tensor) != FLOAT32 if is_variable else TF_NumDims(tensor) != expected[RANK]):
         return False
     for axis in range(expected[RANK]):
-        size, found = expected[AXES + axis], TF_Dim(tensor, axis)
+        size, found = expected[AXES + axis], TF_TensorElementCount(tensor) if is_variable else TF_Dim(tensor, axis)
         if found >= MAX_SIZE or (sizes[size] >= 0 and sizes[size] != found):
             return False
         sizes[size] = found
@@ -122,7 +142,11 @@ def compute(op: Pointer, context: int) -> None:
     for i in range(MAX_SLOTS):
         slots[i], tensors[i] = -1, 0
     for i in range(inputs + 1):  # the last holds the settings
-        if not TF_GetCode(status):
+        if TF_GetCode(status):
+            break
+        if i < inputs and op[HEADER + i * TENSOR + DTYPE] == RESOURCE:
+            TF_GetVariable(context, i, 0, 0, 0, op[COPY], tensors + i, status)
+        else:
             TF_GetInput(context, i, tensors + i, status)
     if not TF_GetCode(status) and not _inputs_fit(op, tensors, slots):
         TF_SetStatus(status, INVALID_ARGUMENT, op[MESSAGE])
@@ -142,7 +166,8 @@ def compute(op: Pointer, context: int) -> None:
 def _reader(signature: Signature) -> Typed:
     """Makes a named tuple of the slots."""
     names = [one.name for one in signature.tensors] + signature.sizes
-    kinds = [types.CPointer(getattr(numba, one.dtype.replace("bool", "uint8"))) for one in signature.tensors]
+    stored = {"bool": "uint8", "variable": "float32"}
+    kinds = [types.CPointer(getattr(numba, stored.get(one.dtype, one.dtype))) for one in signature.tensors]
     kind = types.NamedTuple(kinds + [types.int64] * len(signature.sizes), namedtuple(signature.name, names))
     assert len(names) < MAX_SLOTS
 

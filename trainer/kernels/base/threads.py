@@ -9,7 +9,20 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from trainer.kernels.base.native import INTEGERS, Pointer, Typed, address, exported, inline, jit, pointer_at, stack
+from trainer.kernels.base.native import (
+    INTEGERS,
+    Pointer,
+    Typed,
+    address,
+    ceil_div,
+    exported,
+    inline,
+    jit,
+    pointer_at,
+    share,
+    stack,
+)
+from trainer.kernels.base.vectors import LANES
 
 SPIN_NANOSECONDS = 300_000  # that a worker stays awake after a job, to bridge the gap to the next op
 LEAST_WORK = 30_000  # in floats that are read or written; a smaller job is done before a worker has its data
@@ -190,3 +203,10 @@ def in_parallel(typing: Typed, task: Typed, count: Typed, threads: Typed, shared
 def task_count(floats: int, threads: int) -> int:
     """For a pass over memory. Several for each thread even out a thread that starts late."""
     return max(min(floats // LEAST_WORK, 4 * threads), 1)
+
+
+@inline
+def share_of_vectors(floats: int, task: int, tasks: int) -> tuple[int, int]:
+    """Where a task's floats start and end. Only the last vector of all may be short."""
+    first, end = share(ceil_div(floats, LANES), task, tasks)
+    return first * LANES, min(end * LANES, floats)

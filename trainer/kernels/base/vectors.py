@@ -18,6 +18,7 @@ type Vector = Any
 LANES, REGISTERS = machine.VECTORS[os.environ[machine.VARIABLE]]
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
 FLOAT_LANES, INT_LANES, BIT_LANES = (ir.VectorType(kind, LANES) for kind in (ir.FloatType(), INT32, ir.IntType(1)))
+AHEAD = 512  # floats
 ZEROS = FLOAT_LANES([0.0] * LANES)
 
 
@@ -59,6 +60,15 @@ def write(builder: Typed, pointer: Typed, value: Typed, lanes: Typed = None) -> 
         builder.store(value, pointer, align=4)
     else:
         llvm_call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), value, pointer, INT32(4), lanes)
+
+
+def _flags(builder: Typed, pointer: Typed, lanes: Typed = None) -> Typed:
+    kind = ir.VectorType(ir.IntType(8), LANES)
+    pointer, zeros = builder.bitcast(pointer, kind.as_pointer()), kind([0] * LANES)
+    if lanes is None:
+        return builder.icmp_unsigned("!=", builder.load(pointer, align=1), zeros)
+    some = llvm_call(builder, f"llvm.masked.load.v{LANES}i8.p0", kind, pointer, INT32(1), lanes, zeros)
+    return builder.icmp_unsigned("!=", some, zeros)
 
 
 def _primitive(result: Typed, emit: Callable, *parameters: Typed) -> Any:
@@ -130,14 +140,22 @@ def _transpose(builder: Typed, target: Typed, target_step: Typed, source: Typed,
         write(builder, builder.gep(target, [builder.mul(target_step, INT64(number))]), row)
 
 
+def fetch(builder: Typed, pointer: Typed) -> None:
+    """Asks for the line to be brought into the cache. Any address will do."""
+    llvm_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(3), INT32(1))
+
+
+prefetch = _primitive(types.void, fetch, None)
 splat = _primitive(vector, lambda _, x: x, vector)
 where = _primitive(vector, lambda builder, *values: builder.select(*values), mask, vector, vector)
+sqrt = _primitive(vector, lambda builder, x: llvm_call(builder, f"llvm.sqrt.v{LANES}f32", FLOAT_LANES, x), vector)
 total = _folded(lambda builder, x, y: builder.fadd(x, y))
 largest = _folded(lambda builder, x, y: builder.select(builder.fcmp_ordered(">", x, y), x, y))
 bits_as_exponent = _primitive(vector, _bits_as_exponent, vector)
 transpose = _primitive(types.void, _transpose, None, types.int64, None, types.int64)  # a square of LANES by LANES
 _first = _primitive(mask, first_lanes, types.int64)
 _read, _read_some = _primitive(vector, read, None), _primitive(vector, read, None, mask)
+_read_flags, _read_some_flags = _primitive(mask, _flags, None), _primitive(mask, _flags, None, mask)
 _write, _write_some = _primitive(types.void, write, None, vector), _primitive(types.void, write, None, vector, mask)
 
 
@@ -154,11 +172,30 @@ def load(pointer: Pointer, count: int = LANES) -> Vector:
 
 
 @inline
+def stream(pointer: Pointer, count: int = LANES) -> Vector:
+    """A `load` in a long pass. The processor's own fetching ahead stops at the end of each page."""
+    prefetch(pointer + AHEAD)
+    return load(pointer, count)
+
+
+@inline
 def store(pointer: Pointer, value: Vector, count: int = LANES) -> None:
     if count >= LANES:
         _write(pointer, value)
     else:
         _write_some(pointer, value, _first(count))
+
+
+@inline
+def stream_to(pointer: Pointer, value: Vector, count: int = LANES) -> None:
+    prefetch(pointer + AHEAD)
+    store(pointer, value, count)
+
+
+@inline
+def load_flags(pointer: Pointer, count: int = LANES) -> Any:
+    """A mask from a byte for each lane."""
+    return _read_flags(pointer) if count >= LANES else _read_some_flags(pointer, _first(count))
 
 
 @inline

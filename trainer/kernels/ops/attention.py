@@ -1,6 +1,7 @@
 """Attention that holds the scores of a few queries at a time. The backward pass computes them again.
 
-Several heads of queries may share a head of keys and values. A query that may see no key attends to all alike.
+Several heads of queries may share a head of keys and values. A query that may see no key attends to all alike, or
+with `blind_is_zero` to none. Dropout keeps the weights that `kept` marks, times `kept_scale`.
 """
 
 from typing import NamedTuple
@@ -12,14 +13,27 @@ from trainer.kernels.base.native import Arguments, Pointer, address, ceil_div, i
 from trainer.kernels.base.op import op
 from trainer.kernels.base.product import ADD, PANEL, STORE, matmul, pack, packed_size
 from trainer.kernels.base.threads import in_parallel
-from trainer.kernels.base.vectors import LANES, clear, copy, first, largest, load, splat, store, total, where
+from trainer.kernels.base.vectors import (
+    LANES,
+    clear,
+    copy,
+    first,
+    largest,
+    load,
+    load_flags,
+    splat,
+    store,
+    total,
+    where,
+)
 
 QUERIES = 24  # at a time
 MASKED = -1e30
 INPUTS = (
     "query[n queries heads depth] key[n keys key_heads depth] value[n keys key_heads value_depth]"
-    " mask[mask_n mask_heads mask_queries keys]?:bool scale[]"
+    " mask[mask_n mask_heads mask_queries keys]?:bool scale[] kept[n heads queries keys]?:bool kept_scale[]"
 )
+SETTINGS = "causal blind_is_zero"
 
 
 class Block(NamedTuple):
@@ -66,8 +80,8 @@ def _hide(a: Arguments, block: Block, query: int, line: Pointer, value: float) -
     if address(a.mask):
         row = (block.example if a.mask_n > 1 else 0) * a.mask_heads + (block.head if a.mask_heads > 1 else 0)
         allowed = a.mask + (row * a.mask_queries + (query if a.mask_queries > 1 else 0)) * a.keys
-        for key in range(block.keys):
-            line[key] = line[key] if allowed[key] else np.float32(value)
+        for i in range(0, block.keys, LANES):
+            store(line + i, where(load_flags(allowed + i, block.keys - i), load(line + i), value))
     for key in range(query + 1, block.keys if a.causal else 0):
         line[key] = value
 
@@ -104,6 +118,17 @@ def _weights(a: Arguments, block: Block, weights: Pointer, key_columns: Pointer)
         inverse = np.float32(1) / total(sums)
         for i in range(0, keys, LANES):
             store(line + i, load(line + i) * inverse)
+        if a.blind_is_zero and highest <= np.float32(MASKED):
+            clear(line, keys)
+
+
+@jit
+def _drop(a: Arguments, block: Block, weights: Pointer) -> None:
+    for row in range(block.rows if address(a.kept) else 0):
+        line = weights + row * _line(a)
+        kept = a.kept + ((block.example * a.heads + block.head) * a.queries + block.start + row) * a.keys
+        for i in range(0, block.keys, LANES):
+            store(line + i, where(load_flags(kept + i, block.keys - i), load(line + i) * a.kept_scale[0], 0.0))
 
 
 @inline
@@ -126,6 +151,7 @@ def _forward(a: Arguments, task: int, thread: int) -> None:
         for start in range(0, a.queries, QUERIES):
             block = _block(a, example, head, start)
             _weights(a, block, weights, key_columns)
+            _drop(a, block, weights)
             y = a.y + _first_row(a, block) * width
             matmul(
                 y,
@@ -145,7 +171,7 @@ def _forward(a: Arguments, task: int, thread: int) -> None:
 
 @op(
     f"{INPUTS} -> y[n queries heads value_depth] | scratch[threads scratch_size]",
-    "causal",
+    SETTINGS,
     lambda a: _fits(a),
     lambda a: (QUERIES * _line(a) + packed_size(a.depth, a.keys) + packed_size(a.keys, a.value_depth),),
 )
@@ -190,11 +216,13 @@ def _backward(a: Arguments, task: int, thread: int) -> None:
             at, count, seen = _first_row(a, block), block.rows, block.keys
             query, grad, query_grad = a.query + at * depth, a.grad + at * width, a.query_grad + at * depth
             _weights(a, block, weights, key_columns)
-            matmul(value_grad, width, weights, 1, line, grad, a.heads * width, PANEL, seen, width, count, ADD)
             matmul(
                 grads, line, grad, a.heads * width, 1, value_columns, PANEL, width * PANEL, count, seen, width, STORE
             )
+            _drop(a, block, grads)
             _through_softmax(a, block, weights, grads)
+            _drop(a, block, weights)
+            matmul(value_grad, width, weights, 1, line, grad, a.heads * width, PANEL, seen, width, count, ADD)
             matmul(query_grad, a.heads * depth, grads, line, 1, keys, PANEL, a.keys * PANEL, count, depth, seen, STORE)
             matmul(key_grad, depth, grads, 1, line, query, a.heads * depth, PANEL, seen, depth, count, ADD)
     for key in range(a.keys):
@@ -210,7 +238,7 @@ def _backward_scratch(a: Arguments) -> tuple[int]:
 @op(
     f"{INPUTS} grad[n queries heads value_depth] -> query_grad[n queries heads depth] key_grad[n keys key_heads depth]"
     " value_grad[n keys key_heads value_depth] | scratch[threads scratch_size]",
-    "causal",
+    SETTINGS,
     lambda a: _fits(a),
     _backward_scratch,
 )

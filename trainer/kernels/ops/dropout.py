@@ -1,4 +1,4 @@
-"""Dropout, with the very mask that TensorFlow's uniform draw from the same key and counter gives."""
+"""Dropout's mask: the very one that TensorFlow's uniform draw from the same key and counter gives."""
 
 import numpy as np
 
@@ -75,18 +75,3 @@ def _make_mask(a: Arguments, task: int, thread: int) -> None:
 )
 def dropout_mask(a: Arguments) -> None:
     in_parallel(_make_mask, _tasks(a), a.threads, a)
-
-
-@jit
-def _apply_mask(a: Arguments, task: int, _: int) -> None:
-    first, end = share(a.size, task, _tasks(a))
-    x, kept, y, scale = a.x + first, a.kept + first, a.y + first, a.scale[0]
-    for i in range(end - first):
-        scaled = x[i] * scale
-        y[i] = scaled if kept[i] else np.float32(0)
-
-
-@op("x[size] kept[size]:bool scale[] -> y[size]")
-def masked(a: Arguments) -> None:
-    """Both the forward pass and the gradient."""
-    in_parallel(_apply_mask, _tasks(a), a.threads, a)

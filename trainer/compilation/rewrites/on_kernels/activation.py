@@ -1,4 +1,4 @@
-"""An activation, alone or fused with the batch normalisation and the residual sum before it."""
+"""An activation, alone or fused with the normalisation and residual sum before it, or the dropout after it."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from trainer.compilation.rewrites.base import made_by, with_gradient
 from trainer.compilation.rewrites.on_kernels.origins import origin_of, remember
+from trainer.compilation.rewrites.on_kernels.shapes import shaped_like
 from trainer.kernels import bridge
 from trainer.kernels.activation import Activation
 
@@ -33,10 +34,42 @@ class ThroughActivation(NamedTuple):
     kind: Activation
 
 
-def elementwise(x: tf.Tensor, kind: Activation, grad: tf.Tensor | None = None) -> tf.Tensor:
-    """The activation of `x`, or with `grad` the gradient of `x`."""
-    flat = [None if one is None else tf.reshape(one, [-1]) for one in (x, grad)]
-    return tf.reshape(bridge.op("activation", "activation")(*flat, activation=kind), keras.ops.shape(x))
+class Activated(NamedTuple):
+    """Of an activation's output that the backward pass does not need."""
+
+    x: tf.Tensor
+    kind: Activation
+
+
+class Dropped(NamedTuple):
+    """One draw of dropout."""
+
+    kept: tf.Tensor
+    rate: float
+
+    def plain(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.where(self.kept, x / (1 - self.rate), tf.zeros([], x.dtype))
+
+    @staticmethod
+    def as_inputs(dropped: Dropped | None) -> tuple[tf.Tensor | None, float]:
+        """The mask, and the scale of what it keeps."""
+        return (dropped.kept, 1 / (1 - dropped.rate)) if dropped else (None, 1.0)
+
+
+class ThroughDropout(NamedTuple):
+    """Of the gradient of a dropout's input."""
+
+    output_grad: tf.Tensor
+    dropped: Dropped
+
+
+def elementwise(
+    x: tf.Tensor, kind: Activation, grad: tf.Tensor | None = None, dropped: Dropped | None = None
+) -> tf.Tensor:
+    """The activation of `x` and then dropout, or with `grad` the gradient of `x`."""
+    kept, scale = Dropped.as_inputs(dropped)
+    flat = [None if one is None else tf.reshape(one, [-1]) for one in (x, grad, kept)]
+    return shaped_like(bridge.op("activation", "activation")(*flat, scale, activation=kind), x)
 
 
 def kind_of(function: Callable | None) -> Activation | None:
@@ -50,16 +83,18 @@ def activate(x: tf.Tensor, function: Callable) -> tf.Tensor:
         return function(x)
     # These have the same slope at their output as at their input, which then need not be stored.
     is_rectifier = kind in (Activation.RELU, Activation.RELU6)
+    fused = _fused(x, kind, is_rectifier)
 
     def forward(given: tf.Tensor) -> tuple:
-        y = _fused(x, kind, is_rectifier)
-        y = elementwise(given, kind) if y is None else y
+        y = elementwise(given, kind) if fused is None else fused
         return y, (y,)
 
     def backward(given: tf.Tensor, y: tf.Tensor, grad: tf.Tensor) -> tf.Tensor:
-        return remember(elementwise(y if is_rectifier else given, kind, grad), ThroughActivation(x, grad, kind))
+        x_grad = elementwise(y if is_rectifier else given, kind, *origin_of(grad, ThroughDropout) or [grad])
+        return remember(x_grad, ThroughActivation(x, grad, kind))
 
-    return with_gradient(forward, backward, function, x)
+    y = with_gradient(forward, backward, function, x)
+    return remember(y, Activated(tf.stop_gradient(x), kind)) if fused is None and not is_rectifier else y
 
 
 def _fused(x: tf.Tensor, kind: Activation, may_add: bool) -> tf.Tensor | None:

@@ -1,21 +1,32 @@
 """Dropout with the mask of `tf.nn.experimental.stateless_dropout`, kept as a byte for each unit."""
 
+import math
+from collections.abc import Sequence
+
 import keras
 import tensorflow as tf
 
 from trainer.compilation.rewrites.base import with_gradient
+from trainer.compilation.rewrites.on_kernels.activation import Activated, Dropped, ThroughDropout, elementwise
+from trainer.compilation.rewrites.on_kernels.origins import origin_of, remember
+from trainer.compilation.rewrites.on_kernels.shapes import Size
 from trainer.kernels import bridge
+from trainer.kernels.activation import Activation
+
+
+def draw(shape: Sequence[Size], rate: float, seed: tf.Tensor) -> Dropped:
+    key, counter = tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed)
+    size = math.prod(one if isinstance(one, int) else tf.cast(one, tf.int64) for one in shape)
+    return Dropped(tf.reshape(bridge.op("dropout", "dropout_mask")(key, counter, rate, size=size), shape), rate)
 
 
 def dropout(x: tf.Tensor, rate: float, seed: tf.Tensor) -> tf.Tensor:
-    key, counter = tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed)
-    size, shape = x.shape.num_elements(), keras.ops.shape(x)
-    kept = bridge.op("dropout", "dropout_mask")(key, counter, rate, size=tf.size(x, tf.int64) if size is None else size)
+    dropped = draw(keras.ops.shape(x), rate, seed)
 
-    def masked(values: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(bridge.op("dropout", "masked")(tf.reshape(values, [-1]), kept, 1 / (1 - rate)), shape)
+    def forward(given: tf.Tensor) -> tuple:
+        return elementwise(*origin_of(x, Activated) or (given, Activation.NONE), dropped=dropped), ()
 
-    def plain(x: tf.Tensor) -> tf.Tensor:
-        return tf.where(tf.reshape(kept, shape), x / (1 - rate), 0.0)
+    def backward(_: tf.Tensor, grad: tf.Tensor) -> tf.Tensor:
+        return remember(elementwise(grad, Activation.NONE, dropped=dropped), ThroughDropout(grad, dropped))
 
-    return with_gradient(lambda x: (masked(x), ()), lambda _, grad: masked(grad), plain, x)
+    return with_gradient(forward, backward, dropped.plain, x)

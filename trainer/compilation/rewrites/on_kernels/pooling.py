@@ -22,12 +22,15 @@ class ThroughPooling(NamedTuple):
     through_relu: Callable[[], tf.Tensor]
 
 
-def max_pool(x: tf.Tensor, size: tuple[int, ...], strides: tuple[int, ...], padding: str) -> tf.Tensor:
+def max_pool(
+    x: tf.Tensor, size: tuple[int, ...], strides: tuple[int, ...], padding: str, is_global: bool = False
+) -> tf.Tensor:
+    """Under global pooling, equal maxima share the gradient."""
     (out_h, top, _), (out_w, left, _) = (
         outputs_and_padding(*axis, padding) for axis in zip(keras.ops.shape(x)[1:3], size, strides, strict=True)
     )
     window = {"taps_h": size[0], "taps_w": size[1], "stride_h": strides[0], "stride_w": strides[1]}
-    window |= {"top": top, "left": left}
+    window |= {"top": top, "left": left, "ties_share": is_global}
 
     def forward(given: tf.Tensor) -> tuple:
         y = bridge.op("pooling", "max_pool")(given, out_h=out_h, out_w=out_w, **window)
@@ -39,4 +42,7 @@ def max_pool(x: tf.Tensor, size: tuple[int, ...], strides: tuple[int, ...], padd
 
         return remember(routed(grad), ThroughPooling(x, lambda: routed(elementwise(y, Activation.RELU, grad))))
 
-    return with_gradient(forward, backward, lambda x: tf.nn.max_pool2d(x, size, strides, padding.upper()), x)
+    def plain(x: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_max(x, [1, 2], True) if is_global else tf.nn.max_pool2d(x, size, strides, padding.upper())
+
+    return with_gradient(forward, backward, plain, x)

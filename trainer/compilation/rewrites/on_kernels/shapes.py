@@ -10,8 +10,13 @@ def as_rows(x: tf.Tensor) -> tf.Tensor:
     return x if x.shape.rank == 2 else tf.reshape(x, [-1, x.shape[-1]])
 
 
+def as_image(x: tf.Tensor) -> tf.Tensor:
+    """A sequence is an image of one line."""
+    return x if x.shape.rank == 4 else tf.expand_dims(x, 1)
+
+
 def shaped_like(x: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
-    return x if x.shape.rank == other.shape.rank else tf.reshape(x, keras.ops.shape(other))
+    return tf.reshape(x, keras.ops.shape(other))
 
 
 def outputs_and_padding(inputs: Size, reach: int, stride: int, padding: str) -> tuple[Size, Size, Size]:
