@@ -2,6 +2,7 @@
 
 import shutil
 import struct
+import subprocess
 import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -46,7 +47,7 @@ def test_kernels_are_right_at_the_other_vector_widths_too(isa, process, monkeypa
     ("target", "elf_machine"),
     [
         (Machine("aarch64-unknown-linux-gnu", "neoverse-n1", "", "neon"), 183),
-        (Machine("x86_64-unknown-linux-gnu", "skylake-avx512", "", "avx512"), 62),
+        (Machine("x86_64-unknown-linux-gnu", "znver4", "+avx512bf16", "avx512"), 62),
     ],
     ids=["arm", "avx512"],
 )
@@ -54,6 +55,9 @@ def test_kernels_compile_for_other_processors(target, elf_machine):
     Library(target, Path()).wait_for(FAMILIES)
     codes = [zipfile.ZipFile(file).read(library.CODE) for file in Path().glob("kernels/*/*.zip")]
     assert [struct.unpack_from("<H", code, 18)[0] for code in codes] == [elf_machine] * (len(FAMILIES) + 1)
+    if target.multiplies_bfloat16:
+        zipfile.ZipFile(next(Path().glob("kernels/*/base.zip"))).extract(library.CODE)
+        assert "vdpbf16ps" in subprocess.check_output(["objdump", "-d", library.CODE], text=True)
 
 
 def test_the_cache_serves_later_processes_and_a_damaged_file_is_compiled_again():

@@ -66,6 +66,20 @@ def test_a_layer(name, how):
     on_kernels(rewrite, make(), [shape], **how)
 
 
+@pytest.mark.parametrize(
+    ("rewrite", "make"),
+    [
+        ("direct_convolution", lambda: layers.Conv1DTranspose(19, 3, 2)),
+        ("direct_convolution", lambda: layers.SeparableConv1D(16, 3)),
+        ("hoisted_recurrence", lambda: layers.GRU(16)),
+    ],
+    ids=["transposed", "separable", "gru"],
+)
+@pytest.mark.parametrize("how", [{}, {"dynamic": True}], ids=["static", "any batch"])
+def test_a_layer_with_bfloat16_products(rewrite, make, how):
+    on_kernels(rewrite, make(), [(3, 4, 17)], precision="bfloat16_products", tolerance=0.04, **how)
+
+
 @settings(max_examples=12)
 @given(
     st.sampled_from([layers.LSTM, layers.GRU, layers.SimpleRNN]),

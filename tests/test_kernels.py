@@ -94,7 +94,9 @@ def convolved(x, filter, window):
     return y
 
 
-windows = st.builds(Window, pairs(1, 3), pairs(1, 2), st.sampled_from(["valid", "same", "causal"]), st.just(False))
+windows = st.builds(
+    Window, pairs(1, 3), pairs(1, 2), st.sampled_from(["valid", "same", "causal"]), *[st.just(False)] * 2
+)
 
 
 @cases(40)
@@ -114,6 +116,36 @@ def test_convolution(rows, image, depth, width, size, window, groups, biased, th
         arrays,
         threads,
     )
+
+
+def in_bfloat16(x):
+    return tf.cast(tf.cast(tf.cast(x, tf.float32), tf.bfloat16), x.dtype)
+
+
+@cases(20)
+@given(st.integers(0, 5), pairs(1, 9), pairs(16, 70), pairs(1, 3), windows, thread_counts)
+@example(1, (1, 701), (200, 301), (1, 1), Window(), 2)
+def test_convolution_in_bfloat16_rounds_each_factor_and_sums_in_float32(rows, image, widths, size, window, threads):
+    straight_through = tf.custom_gradient(lambda x: (in_bfloat16(x), tf.identity))
+    rounding_the_gradient = tf.custom_gradient(lambda y: (y, in_bfloat16))
+    arrays = normal((rows, *image, widths[0]), (*size, *widths), widths[1])
+    taps_of(arrays[0], size, *window[:3])
+    assert_agree(
+        lambda x, filter, bias: convolve(x, filter, bias, window._replace(bfloat16=True)),
+        lambda x, filter, bias: rounding_the_gradient(
+            convolved(straight_through(x), straight_through(filter), window) + bias
+        ),
+        arrays,
+        threads,
+    )
+
+
+def test_pairs_round_as_tensorflow_does():
+    x = np.array(
+        [[1.00390625, 1.01171875, -1.0039063, 3.4e38, np.inf, 0.0, np.nan, np.uint32(2**32 - 1).view("f")]], "f"
+    )
+    halves = bridge.op("convolution", "pair")(x, half=4).numpy().view(tf.bfloat16.as_numpy_dtype).reshape(4, 2)
+    np.testing.assert_array_equal(halves.T.astype("f").reshape(1, 8), in_bfloat16(x))
 
 
 @cases(20)
@@ -455,7 +487,7 @@ def test_a_window_that_no_layer_would_ask_for_stays_inside_the_tensors(data):
         one: data.draw(st.integers(0 if one in ("n", "h", "out_h", "top") else 1, 9))
         for one in op.signature.given_sizes
     }
-    sizes |= {"groups": 1, "ties_share": 0, "transposed": sizes.get("transposed", 0) % 2}
+    sizes |= {"groups": 1, "ties_share": 0, "pairs": 0, "transposed": sizes.get("transposed", 0) % 2}
     if name == "convolve":
         sizes["filter_in"], sizes["filter_out"] = (sizes["k"], sizes["c"])[:: 1 if sizes["transposed"] else -1]
     inputs = normal(*([sizes[axis] for axis in one.axes] for one in op.signature.inputs))

@@ -122,9 +122,10 @@ def obstacle(plan: Plan, here: Situation) -> str | None:
         ),
         (here.cudnn_refusal and not plan.model_in_xla, here.cudnn_refusal),
         (
-            plan.precision is Precision.BFLOAT16_PRODUCTS and not (plan.model_in_xla and "flat_dense" in plan.rewrites),
-            "compile.precision=bfloat16_products works in rewritten layers under XLA on a CPU. "
-            "Use compile=xla compile.rewrites=true.",
+            plan.precision is Precision.BFLOAT16_PRODUCTS
+            and not (plan.kernels or (plan.model_in_xla and "flat_dense" in plan.rewrites)),
+            "compile.precision=bfloat16_products works in rewritten layers on a CPU, under XLA or on our kernels. "
+            "Use compile=xla compile.rewrites=true, or compile.kernels=true.",
         ),
         (
             here.device == "TPU" and not (plan.xla_reach is Reach.STEP and here.static_shapes),

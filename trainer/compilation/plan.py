@@ -111,7 +111,7 @@ class Plan:
 
     def as_graph(self) -> Plan:
         """With the model outside XLA, where Grappler sees it."""
-        precision = None if self.precision is Precision.BFLOAT16_PRODUCTS else self.precision
+        precision = None if self.precision is Precision.BFLOAT16_PRODUCTS and not self.kernels else self.precision
         return replace(
             self, run_eagerly=False, xla_reach=Reach.UPDATE if self.has_regions else None, precision=precision
         )

@@ -18,6 +18,12 @@ from trainer.errors import BadInput
 from trainer.kernels import bridge
 
 
+def wants_kernels(config: Compile, device: str) -> bool:
+    """Whether the config asks for our CPU kernels, or leaves them open."""
+    is_open = config.kernels is None and config.measure and config.rewrites not in (False, [])
+    return device == "CPU" and bool(config.kernels or (is_open and not config.run_eagerly))
+
+
 class PlanSpace:
     """The plans that a config allows for one model in one situation. With every choice pinned, there is one."""
 
@@ -33,17 +39,12 @@ class PlanSpace:
             steps_per_execution=config.steps_per_execution,
         )
         self._needs_kernels = bool(config.kernels) and self.device == "CPU"
-        self.kernels_obstacle = bridge.obstacle() if self._wants_kernels() else None
+        self.kernels_obstacle = bridge.obstacle() if wants_kernels(config, self.device) else None
         if self._needs_kernels and self.kernels_obstacle:
             raise BadInput(f"compile.kernels=true cannot apply, since {self.kernels_obstacle}. Leave it out.")
         self._reaches = self._open_reaches()
         self._precisions = self._open_precisions()
         self._rewrites_are_open = config.rewrites is None and config.measure and not self._needs_kernels
-
-    def _wants_kernels(self) -> bool:
-        config = self.config
-        is_open = config.kernels is None and config.measure and config.rewrites not in (False, [])
-        return self._needs_kernels or (is_open and self.device == "CPU" and not config.run_eagerly)
 
     def _open_reaches(self) -> list[Reach | None]:
         config = self.config
@@ -86,11 +87,13 @@ class PlanSpace:
     @functools.cached_property
     def _with_kernels(self) -> list[Plan]:
         """Where the config leaves that open. They never run unmeasured, since they may have to be compiled first."""
-        if self._needs_kernels or self.kernels_obstacle or not self._wants_kernels():
+        if self._needs_kernels or self.kernels_obstacle or not wants_kernels(self.config, self.device):
             return []
         reaches = [reach for reach in self._reaches if reach not in (Reach.STEP, Reach.BLOCK)]
         own = own_precision(self._model)
-        precisions = [one for one in self._precisions if (one or own) == Precision.FLOAT32]
+        precisions = [
+            one for one in self._precisions if (one or own) in (Precision.FLOAT32, Precision.BFLOAT16_PRODUCTS)
+        ]
         plans = (self._plan(*pair, kernels=True) for pair in itertools.product(reaches, precisions))
         return [plan for plan in plans if plan.kernels]
 
@@ -139,7 +142,8 @@ class PlanSpace:
         likely.sort(key=lambda plan: not plan.jit_compile)
         with_kernels = [plan for plan in self._with_kernels if not self.ruled_out(plan)]
         # Kernels in a plain graph are cheap to try, and most often win. XLA seldom adds to them.
-        return list(dict.fromkeys([*with_kernels[:1], *likely, *with_kernels, *self.variations(leader)]))
+        first = [plan for plan in with_kernels if not plan.jit_compile] or with_kernels[:1]
+        return list(dict.fromkeys([*first, *likely, *with_kernels, *self.variations(leader)]))
 
     def variations(self, plan: Plan) -> list[Plan]:
         """The leader less its rewrites, and less each of them. Off the CPU: with all that fit, and with each."""
@@ -157,6 +161,7 @@ class PlanSpace:
         """Plans that the config does not allow, to show what mixed precision would gain."""
         reaches = dict.fromkeys([leader.xla_reach, *(one for one in self._reaches if one in (None, Reach.UPDATE))])
         plans = [self._plan(reach, precision) for reach in reaches for precision in self._lower_precisions()]
+        plans += [replace(leader, precision=one) for one in self._lower_precisions()[1:] if leader.kernels]
         return [plan for plan in plans if not self.ruled_out(plan)]
 
     def recognised(self, choices: Json) -> Plan | None:

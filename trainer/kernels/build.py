@@ -15,14 +15,17 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from trainer.kernels import library
-from trainer.kernels.machine import VARIABLE, Machine
+from trainer.kernels.machine import BFLOAT16_VARIABLE, VARIABLE, Machine
 
 BASE_MODULES = ("base.op", "base.product", "base.threads")
 
 
 def main(machine: Machine, folder: Path, families: list[str]) -> None:
     # Numba would optimise each function again for every caller. Here it only translates, and LLVM optimises once.
-    os.environ |= {VARIABLE: machine.isa, "NUMBA_OPT": "0", "NUMBA_DISABLE_JIT": "0", "NUMBA_BOUNDSCHECK": "0"}
+    os.environ |= {"NUMBA_OPT": "0", "NUMBA_DISABLE_JIT": "0", "NUMBA_BOUNDSCHECK": "0"}
+    os.environ |= {VARIABLE: machine.isa, BFLOAT16_VARIABLE: "yes" * machine.multiplies_bfloat16}
+    if machine.multiplies_bfloat16:  # Numba also compiles for itself, and must know the instruction
+        os.environ |= {"NUMBA_CPU_NAME": machine.cpu, "NUMBA_CPU_FEATURES": machine.features, "NUMBA_ENABLE_AVX": "1"}
     from trainer.kernels.base import native, op
 
     for module in BASE_MODULES:

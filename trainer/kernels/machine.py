@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from trainer.errors import BadInput, suggest
 
 VARIABLE = "TRAINER_KERNELS_ISA"
+BFLOAT16_VARIABLE = "TRAINER_KERNELS_BFLOAT16"  # by which the compiling process tells its own modules
 # The floats in a vector register, and the number of such registers.
 VECTORS = {"avx512": (16, 32), "avx2": (8, 16), "neon": (4, 32)}
 
@@ -18,6 +19,10 @@ class Machine:
     cpu: str
     features: str
     isa: str
+
+    @property
+    def multiplies_bfloat16(self) -> bool:
+        return "+avx512bf16" in self.features.split(",")
 
     @staticmethod
     def host() -> Machine:

@@ -32,7 +32,7 @@ def call(layer: keras.Layer, target: Target, original: Callable, inputs: tf.Tens
         return NotImplemented
     x, missing = as_image(inputs), 2 - layer.rank
     strides, dilations = ((1,) * missing + tuple(steps) for steps in (layer.strides, layer.dilation_rate))
-    window = Window(strides, dilations, layer.padding, isinstance(layer, TRANSPOSED))
+    window = Window(strides, dilations, layer.padding, isinstance(layer, TRANSPOSED), target.bfloat16_products)
 
     def filter_of(kernel: keras.Variable, depthwise: bool) -> tf.Tensor:
         shape = [1] * missing + list(kernel.shape)
@@ -46,7 +46,7 @@ def call(layer: keras.Layer, target: Target, original: Callable, inputs: tf.Tens
         return NotImplemented  # Keras says what is wrong
     if is_separable:
         x = convolve(x, filter, None, window)
-        filter, window = filter_of(layer.pointwise_kernel, False), Window()
+        filter, window = filter_of(layer.pointwise_kernel, False), Window(bfloat16=window.bfloat16)
     relu = layer.activation is keras.activations.relu
     y = convolve(x, filter, layer.bias, window, relu)
     y = tf.squeeze(y, 1) if missing else y

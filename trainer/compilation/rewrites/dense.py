@@ -47,7 +47,7 @@ def call(
         return NotImplemented
     if target.has_kernel_for(inputs):
         relu = layer.activation is keras.activations.relu
-        outputs = dense(inputs, layer.kernel, layer.bias, _contracted_axes(layer), relu)
+        outputs = dense(inputs, layer.kernel, layer.bias, _contracted_axes(layer), relu, target.bfloat16_products)
         return outputs if relu else activate(outputs, layer.activation)
     outputs = project(inputs, layer.kernel, layer.bias, target, _contracted_axes(layer))
     activation = _gelu if layer.activation is keras.activations.gelu else layer.activation

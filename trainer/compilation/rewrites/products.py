@@ -23,7 +23,7 @@ def multiply(a: tf.Tensor, b: tf.Tensor, target: Target, transpose_b: bool = Fal
     """`a @ b`, for code that has its own gradient."""
     if not target.bfloat16_products:
         return tf.matmul(a, b, transpose_b=transpose_b)
-    if tf.executing_eagerly():  # only XLA has the product that widens its result
+    if tf.executing_eagerly() or target.kernels:  # only XLA has the product that widens its result
         a, b = (tf.cast(rounded(x, target), tf.float32) for x in (a, b))
         return tf.matmul(a, b, transpose_b=transpose_b)
     return tf.raw_ops.BatchMatMulV3(x=rounded(a, target), y=rounded(b, target), Tout=tf.float32, adj_y=transpose_b)

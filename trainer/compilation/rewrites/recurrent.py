@@ -111,9 +111,9 @@ def _on_kernels(cell: keras.Layer, loop: TimeLoop, x: tf.Tensor, mask: tf.Tensor
 
     bias, recurrent_bias = _biases(cell)
     weights = (cell.recurrent_kernel, recurrent_bias)
-    return recurrence(
-        dense(x, cell.kernel, bias), *weights, mask if loop.masked else None, states, loop.sequences, plain
-    )
+    bfloat16 = loop.target.bfloat16_products
+    projected = dense(x, cell.kernel, bias, bfloat16=bfloat16)
+    return recurrence(projected, *weights, mask if loop.masked else None, states, loop.sequences, plain, bfloat16)
 
 
 REWRITE = Rewrite(

@@ -3,16 +3,18 @@
 Two tables say where the matrices lie, so a convolution needs no copy of its input. `rows` has two integers for each
 row: its offset in A, and in C. `batch` has three for each pair of matrices: A's offset, B's, and their depth.
 B and C are contiguous along their columns. B may be cut into panels of `PANEL` columns, which `pack` does.
+With `PAIRS` added to the mode, each element of A and B is a pair of bfloat16.
 """
 
 import itertools
+from collections.abc import Callable
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from trainer.kernels.base import vectors
+from trainer.kernels.base import bfloat16, vectors
 from trainer.kernels.base.native import (
     FLOATS,
     INTEGERS,
@@ -31,6 +33,9 @@ from trainer.kernels.base.vectors import INT64, LANES, REGISTERS, ZEROS, copy, t
 TILE_ROWS, TILE_VECTORS = 6, REGISTERS // 8
 PANEL = TILE_VECTORS * LANES
 STORE, ADD, RECTIFY = range(3)  # what becomes of the result: it replaces C, is added to C, or replaces it after a ReLU
+PAIRS = 4
+# Without an instruction for them, pairs gain nothing. Then their tiles only have to be right, and quick to compile.
+PAIR_ROWS = TILE_ROWS if bfloat16.IS_NATIVE else 1
 ROWS_READ_AT_ONCE = 8  # from left to right, which the processor can fetch ahead
 ROWS_AT_ONCE = 16 * TILE_ROWS
 ROW_TABLE = 2 * ROWS_AT_ONCE
@@ -39,9 +44,12 @@ _INT = types.int64
 _TILE = types.void(FLOATS, FLOATS, FLOATS, FLOATS, INTEGERS, _INT, INTEGERS, *[_INT] * 5)
 
 
-def _emit_tile(builder: Typed, height: int, width: int, is_ragged: bool, values: Typed) -> None:
+def _emit_tile(
+    builder: Typed, height: int, width: int, is_ragged: bool, multiply_and_add: Callable, values: Typed
+) -> None:
     """Straight code for `height` rows and `width` vectors, since only then do the sums stay in registers."""
     c, a, b, bias, rows, _, batch, batch_count, a_step, b_step, columns, mode = values
+    mode = builder.urem(mode, INT64(PAIRS))
     cells = list(itertools.product(range(height), range(width)))
     last = vectors.first_lanes(builder, builder.sub(columns, INT64((width - 1) * LANES))) if is_ragged else None
 
@@ -65,8 +73,7 @@ def _emit_tile(builder: Typed, height: int, width: int, is_ragged: bool, values:
                 left = vectors.broadcast(builder, builder.load(builder.gep(a_rows[row], [along])))
                 for column in range(width):
                     terms = (left, right[column], builder.load(sums[row, column]))
-                    fused = vectors.llvm_call(builder, f"llvm.fmuladd.v{LANES}f32", ZEROS.type, *terms)
-                    builder.store(fused, sums[row, column])
+                    builder.store(multiply_and_add(builder, *terms), sums[row, column])
 
     c_rows = [builder.gep(c, [entry(rows, 2 * row + 1)]) for row in range(height)]
     steps = (
@@ -93,12 +100,17 @@ def _emit_tile(builder: Typed, height: int, width: int, is_ragged: bool, values:
 def _tile(_: Typed, c, a, b, bias, rows, height, batch, count, a_step, b_step, columns, mode) -> Typed:  # type: ignore[no-untyped-def]
     def generate(_: Typed, builder: Typed, __: Typed, values: Typed) -> None:
         done = builder.append_basic_block()
-        switch = builder.switch(builder.add(builder.mul(values[5], INT64(PANEL + 1)), values[10]), done)
-        for tall, wide, is_ragged in itertools.product(range(1, TILE_ROWS + 1), range(1, TILE_VECTORS + 1), (0, 1)):
+        # Tiles of pairs are numbered on from the tallest of floats.
+        kind = builder.add(values[5], builder.mul(builder.udiv(values[11], INT64(PAIRS)), INT64(TILE_ROWS)))
+        switch = builder.switch(builder.add(builder.mul(kind, INT64(PANEL + 1)), values[10]), done)
+        for number, wide, is_ragged in itertools.product(
+            range(TILE_ROWS + PAIR_ROWS), range(1, TILE_VECTORS + 1), (0, 1)
+        ):
             builder.position_at_end(block := builder.append_basic_block())
             for missing in range(1, LANES) if is_ragged else [0]:
-                switch.add_case(ir.Constant(INT64, tall * (PANEL + 1) + wide * LANES - missing), block)
-            _emit_tile(builder, tall, wide, bool(is_ragged), values)
+                switch.add_case(ir.Constant(INT64, (number + 1) * (PANEL + 1) + wide * LANES - missing), block)
+            product = vectors.fused_multiply_add if number < TILE_ROWS else bfloat16.multiply_pairs_and_add
+            _emit_tile(builder, number % TILE_ROWS + 1, wide, bool(is_ragged), product, values)
             builder.branch(done)
         builder.position_at_end(done)
 
@@ -122,7 +134,7 @@ def batch_reduce(
     mode: int,
 ) -> None:
     """The steps are along the depth, and `b_panel` is from one panel to the next. `bias` may be null."""
-    tiles = ceil_div(row_count, TILE_ROWS)
+    tiles = ceil_div(row_count, PAIR_ROWS if mode >= PAIRS else TILE_ROWS)
     # Tiles of even height, since one with few rows cannot hide the latency of its additions.
     short, taller = divmod(row_count, max(tiles, 1))
     for start in range(0, columns, PANEL):

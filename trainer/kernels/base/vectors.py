@@ -37,6 +37,10 @@ def llvm_call(builder: Typed, name: str, result: Typed, *values: Typed) -> Typed
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
 
 
+def fused_multiply_add(builder: Typed, left: Typed, right: Typed, sums: Typed) -> Typed:
+    return llvm_call(builder, f"llvm.fmuladd.v{LANES}f32", FLOAT_LANES, left, right, sums)
+
+
 def broadcast(builder: Typed, scalar: Typed) -> Typed:
     empty = ir.VectorType(scalar.type, LANES)(None)
     return builder.shuffle_vector(builder.insert_element(empty, scalar, INT32(0)), empty, INT_LANES([0] * LANES))
@@ -71,7 +75,7 @@ def _flags(builder: Typed, pointer: Typed, lanes: Typed = None) -> Typed:
     return builder.icmp_unsigned("!=", some, zeros)
 
 
-def _primitive(result: Typed, emit: Callable, *parameters: Typed) -> Any:
+def primitive(result: Typed, emit: Callable, *parameters: Typed) -> Any:
     """`emit(builder, *values)` as a function for Numba. A number in a vector's place fills every lane."""
 
     def define(_: Typed, *given: Typed) -> Typed:
@@ -90,18 +94,18 @@ def _primitive(result: Typed, emit: Callable, *parameters: Typed) -> Any:
     return intrinsic(define)
 
 
-def _operator(python: Callable, primitive: Any) -> None:
+def _operator(python: Callable, function: Any) -> None:
     overload(python, jit_options={"forceinline": True})(
-        lambda x, y: (lambda x, y: primitive(x, y)) if {x, y} & {vector, mask} else None
+        lambda x, y: (lambda x, y: function(x, y)) if {x, y} & {vector, mask} else None
     )
 
 
 def _arithmetic(name: str) -> Any:
-    return _primitive(vector, lambda builder, x, y: getattr(builder, name)(x, y, flags=("contract",)), vector, vector)
+    return primitive(vector, lambda builder, x, y: getattr(builder, name)(x, y, flags=("contract",)), vector, vector)
 
 
 def _comparison(sign: str) -> Any:
-    return _primitive(mask, lambda builder, x, y: builder.fcmp_ordered(sign, x, y), vector, vector)
+    return primitive(mask, lambda builder, x, y: builder.fcmp_ordered(sign, x, y), vector, vector)
 
 
 for _python, _name in ((operator.add, "fadd"), (operator.iadd, "fadd"), (operator.sub, "fsub")):
@@ -110,7 +114,7 @@ for _python, _name in ((operator.mul, "fmul"), (operator.imul, "fmul"), (operato
     _operator(_python, _arithmetic(_name))
 for _python, _name in ((operator.lt, "<"), (operator.gt, ">"), (operator.eq, "==")):
     _operator(_python, _comparison(_name))
-_operator(operator.and_, _primitive(mask, lambda builder, x, y: builder.and_(x, y), mask, mask))
+_operator(operator.and_, primitive(mask, lambda builder, x, y: builder.and_(x, y), mask, mask))
 
 
 def _folded(combine: Callable) -> Any:
@@ -120,7 +124,7 @@ def _folded(combine: Callable) -> Any:
             x = combine(builder, x, other)
         return builder.extract_element(x, INT32(0))
 
-    return _primitive(types.float32, emit, vector)
+    return primitive(types.float32, emit, vector)
 
 
 def _bits_as_exponent(builder: Typed, x: Typed) -> Typed:
@@ -140,23 +144,23 @@ def _transpose(builder: Typed, target: Typed, target_step: Typed, source: Typed,
         write(builder, builder.gep(target, [builder.mul(target_step, INT64(number))]), row)
 
 
-def fetch(builder: Typed, pointer: Typed) -> None:
+def _fetch(builder: Typed, pointer: Typed) -> None:
     """Asks for the line to be brought into the cache. Any address will do."""
     llvm_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(3), INT32(1))
 
 
-prefetch = _primitive(types.void, fetch, None)
-splat = _primitive(vector, lambda _, x: x, vector)
-where = _primitive(vector, lambda builder, *values: builder.select(*values), mask, vector, vector)
-sqrt = _primitive(vector, lambda builder, x: llvm_call(builder, f"llvm.sqrt.v{LANES}f32", FLOAT_LANES, x), vector)
+_prefetch = primitive(types.void, _fetch, None)
+splat = primitive(vector, lambda _, x: x, vector)
+where = primitive(vector, lambda builder, *values: builder.select(*values), mask, vector, vector)
+sqrt = primitive(vector, lambda builder, x: llvm_call(builder, f"llvm.sqrt.v{LANES}f32", FLOAT_LANES, x), vector)
 total = _folded(lambda builder, x, y: builder.fadd(x, y))
 largest = _folded(lambda builder, x, y: builder.select(builder.fcmp_ordered(">", x, y), x, y))
-bits_as_exponent = _primitive(vector, _bits_as_exponent, vector)
-transpose = _primitive(types.void, _transpose, None, types.int64, None, types.int64)  # a square of LANES by LANES
-_first = _primitive(mask, first_lanes, types.int64)
-_read, _read_some = _primitive(vector, read, None), _primitive(vector, read, None, mask)
-_read_flags, _read_some_flags = _primitive(mask, _flags, None), _primitive(mask, _flags, None, mask)
-_write, _write_some = _primitive(types.void, write, None, vector), _primitive(types.void, write, None, vector, mask)
+bits_as_exponent = primitive(vector, _bits_as_exponent, vector)
+transpose = primitive(types.void, _transpose, None, types.int64, None, types.int64)  # a square of LANES by LANES
+_first = primitive(mask, first_lanes, types.int64)
+_read, _read_some = primitive(vector, read, None), primitive(vector, read, None, mask)
+_read_flags, _read_some_flags = primitive(mask, _flags, None), primitive(mask, _flags, None, mask)
+_write, _write_some = primitive(types.void, write, None, vector), primitive(types.void, write, None, vector, mask)
 
 
 @inline
@@ -174,7 +178,7 @@ def load(pointer: Pointer, count: int = LANES) -> Vector:
 @inline
 def stream(pointer: Pointer, count: int = LANES) -> Vector:
     """A `load` in a long pass. The processor's own fetching ahead stops at the end of each page."""
-    prefetch(pointer + AHEAD)
+    _prefetch(pointer + AHEAD)
     return load(pointer, count)
 
 
@@ -188,7 +192,7 @@ def store(pointer: Pointer, value: Vector, count: int = LANES) -> None:
 
 @inline
 def stream_to(pointer: Pointer, value: Vector, count: int = LANES) -> None:
-    prefetch(pointer + AHEAD)
+    _prefetch(pointer + AHEAD)
     store(pointer, value, count)
 
 

@@ -1,5 +1,6 @@
 """Convolution of images with the channels last, with its bias and ReLU, and a dense layer as a case of it."""
 
+import math
 from typing import NamedTuple
 
 import keras
@@ -13,6 +14,8 @@ from trainer.compilation.rewrites.on_kernels.shapes import Size, outputs_and_pad
 from trainer.kernels import bridge
 from trainer.kernels.activation import Activation
 
+LEAST_CHANNELS_TO_ROUND = 16  # with fewer, rounding takes longer than it saves
+
 
 class Window(NamedTuple):
     """As a layer gives it. A filter is [height, width, inputs of a group, outputs]; transposed, the last two swap."""
@@ -21,6 +24,7 @@ class Window(NamedTuple):
     dilations: tuple[int, ...] = (1, 1)
     padding: str = "valid"
     transposed: bool = False
+    bfloat16: bool = False  # products may round their factors to it
 
     def axes(self, x: tf.Tensor, filter: tf.Tensor) -> list[tuple[Size, Size, Size]]:
         """For the height and the width: the outputs, and the padding before and after."""
@@ -35,6 +39,7 @@ class Window(NamedTuple):
 
     def settings(self, x: tf.Tensor, filter: tf.Tensor) -> dict[str, Size]:
         (out_h, top, _), (out_w, left, _) = self.axes(x, filter)
+        groups = 1 if self.transposed else x.shape[-1] // filter.shape[2]
         return {
             **dict(
                 zip(("stride_h", "stride_w", "dilation_h", "dilation_w"), self.strides + self.dilations, strict=True)
@@ -44,8 +49,9 @@ class Window(NamedTuple):
             "top": top,
             "left": left,
             "transposed": self.transposed,
-            "groups": 1 if self.transposed else x.shape[-1] // filter.shape[2],
+            "groups": groups,
             "k": filter.shape[2 if self.transposed else 3],
+            "pairs": self.bfloat16 and groups == 1 and min(filter.shape[2:]) >= LEAST_CHANNELS_TO_ROUND,
         }
 
     def plain(self, x: tf.Tensor, filter: tf.Tensor) -> tf.Tensor:
@@ -61,20 +67,38 @@ class Window(NamedTuple):
         return y[:, :: self.strides[0], :: self.strides[1]]
 
 
+def _paired(x: tf.Tensor, axis: int) -> tf.Tensor:
+    shape = list(keras.ops.shape(x))
+    rows, length, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    shape[axis] = (length + 1) // 2
+    pairs = bridge.op("convolution", "pair")(tf.reshape(x, [rows, length * inner]), half=shape[axis] * inner)
+    return tf.reshape(pairs, shape)
+
+
+def _convolved(x: tf.Tensor, filter: tf.Tensor, bias: tf.Tensor | None, **settings: Size) -> tf.Tensor:
+    if settings["pairs"]:
+        x, filter = _paired(x, 3), _paired(filter, 3 if settings["transposed"] else 2)
+    return bridge.op("convolution", "convolve")(x, filter, bias, **settings)
+
+
 def filter_gradient(
     x: tf.Tensor, grad: tf.Tensor, filter: tf.Tensor, biased: bool, **settings: Size
 ) -> list[tf.Tensor]:
     """And the bias's."""
     taps = {"taps_h": filter.shape[0], "taps_w": filter.shape[1]}
+    if settings["pairs"]:
+        # It sums over the images, and a dense layer's over the pixels of its one line.
+        axis = 2 if x.shape[:2] == (1, 1) and filter.shape[:2] == (1, 1) and settings["stride_w"] == 1 else 0
+        x, grad = _paired(x, axis), _paired(grad, axis)
     filter_grad, bias_grad = bridge.op("convolution", "filter_gradient")(x, grad, biased=biased, **taps, **settings)
     return [tf.ensure_shape(filter_grad, filter.shape), bias_grad]
 
 
 def convolve(x: tf.Tensor, filter: tf.Tensor, bias: tf.Tensor | None, window: Window, relu: bool = False) -> tf.Tensor:
-    op, settings, biased = bridge.op("convolution", "convolve"), window.settings(x, filter), bias is not None
+    settings, biased = window.settings(x, filter), bias is not None
 
     def forward(x: tf.Tensor, filter: tf.Tensor, bias: tf.Tensor | None = None) -> tuple:
-        y = op(x, filter, bias, relu=relu, **settings)
+        y = _convolved(x, filter, bias, relu=relu, **settings)
         return y, (y,)
 
     def backward(x: tf.Tensor, filter: tf.Tensor, *rest: tf.Tensor) -> tuple:
@@ -84,7 +108,7 @@ def convolve(x: tf.Tensor, filter: tf.Tensor, bias: tf.Tensor | None, window: Wi
             grad = origin.through_relu() if origin and origin.x is outputs else elementwise(y, Activation.RELU, grad)
         _, height, width, channels = keras.ops.shape(x)
         back = {"out_h": height, "out_w": width, "k": channels, "transposed": not window.transposed}
-        x_grad = op(grad, filter, None, relu=False, **settings | back)
+        x_grad = _convolved(grad, filter, None, relu=False, **settings | back)
         shared = {name: size for name, size in settings.items() if name not in back}
         if window.transposed:
             weight_grads = [filter_gradient(grad, x, filter, False, **shared)[0], tf.reduce_sum(grad, [0, 1, 2])]
@@ -104,17 +128,19 @@ def as_pixels(x: tf.Tensor, channels: int) -> tf.Tensor:
     return tf.reshape(x, [1, 1, -1, channels])
 
 
-def dense(x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None, axes: int = 1, relu: bool = False) -> tf.Tensor:
+def dense(
+    x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None, axes: int = 1, relu: bool = False, bfloat16: bool = False
+) -> tf.Tensor:
     """Contracts the last `axes` of `x` with the first of `kernel`."""
     inner, outer = kernel.shape[:axes].num_elements(), kernel.shape[axes:]
     filter, bias = tf.reshape(kernel, [1, 1, inner, -1]), None if bias is None else tf.reshape(bias, [-1])
-    y = convolve(as_pixels(x, inner), filter, bias, Window(), relu)
+    y = convolve(as_pixels(x, inner), filter, bias, Window(bfloat16=bfloat16), relu)
     return tf.reshape(y, [*keras.ops.shape(x)[:-axes], *outer])
 
 
-def dense_gradient(x: tf.Tensor, grad: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+def dense_gradient(x: tf.Tensor, grad: tf.Tensor, bfloat16: bool) -> tuple[tf.Tensor, tf.Tensor]:
     """Of the kernel and the bias."""
     x, grad = as_pixels(x, x.shape[-1]), as_pixels(grad, grad.shape[-1])
     filter = tf.TensorSpec([1, 1, x.shape[-1], grad.shape[-1]])
-    kernel_grad, bias_grad = filter_gradient(x, grad, filter, True, **Window().settings(x, filter))
+    kernel_grad, bias_grad = filter_gradient(x, grad, filter, True, **Window(bfloat16=bfloat16).settings(x, filter))
     return tf.reshape(kernel_grad, filter.shape[2:]), bias_grad

@@ -19,6 +19,7 @@ def recurrence(
     states: list[tf.Tensor],
     sequences: bool,
     plain: Callable,
+    bfloat16: bool = False,
 ) -> list[tf.Tensor]:
     """The last states, followed by every step's output if `sequences` is set. Only a GRU uses the bias."""
     gates, count = kernel.shape[1] // kernel.shape[0], len(states)
@@ -35,6 +36,6 @@ def recurrence(
             kernel, before, kept, mask, grads[-1] if sequences else None, grads[0], grads[count - 1], gates=gates
         )
         recurrent_grad = tf.ensure_shape(recurrent_grad, projected_grad.shape) if gates == GRU_GATES else projected_grad
-        return projected_grad, *dense_gradient(before, recurrent_grad), *state_grads[:count]
+        return projected_grad, *dense_gradient(before, recurrent_grad, bfloat16), *state_grads[:count]
 
     return with_gradient(forward, backward, plain, projected, kernel, bias, *states)

@@ -3,6 +3,6 @@
 Pixels are counted through all images at once, and a task takes a range of them. Padding is skipped, not stored.
 """
 
-from trainer.kernels.ops.convolution import filter_gradient, forward
+from trainer.kernels.ops.convolution import filter_gradient, forward, pairs
 
-__all__ = ["filter_gradient", "forward"]
+__all__ = ["filter_gradient", "forward", "pairs"]

@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
+from trainer.kernels.base.bfloat16 import sum_of_halves
 from trainer.kernels.base.native import Arguments, Pointer, ceil_div, inline, jit, share
 from trainer.kernels.base.op import op
 from trainer.kernels.base.product import (
     ADD,
+    PAIRS,
     PANEL,
     ROWS_READ_AT_ONCE,
     STORE,
@@ -103,12 +105,13 @@ def _add_depthwise(
 
 
 @jit
-def _add_columns(sums: Pointer, matrix: Pointer, rows: int, columns: int, row_step: int) -> None:
+def _add_columns(sums: Pointer, matrix: Pointer, rows: int, columns: int, row_step: int, pairs: int) -> None:
     for first in range(0, rows, ROWS_READ_AT_ONCE):
         for c in range(0, columns, LANES):
             total = splat(0.0)
             for row in range(first, min(first + ROWS_READ_AT_ONCE, rows)):
-                total += load(matrix + row * row_step + c, columns - c)
+                values = load(matrix + row * row_step + c, columns - c)
+                total += sum_of_halves(values) if pairs else values
             add_to(sums + c, total, columns - c)
 
 
@@ -151,7 +154,7 @@ def _sum_block(shared: tuple, task: int, thread: int) -> None:
         start, stop = share(end - first, chunk, chunks)
         start, stop, grad = first + start, first + stop, a.grad + (first + start) * a.k + column
         if a.biased and down == 0:
-            _add_columns(bias, grad, stop - start, width, a.k)
+            _add_columns(bias, grad, stop - start, width, a.k, a.pairs)
         b, b_step, b_panel = grad, a.k, PANEL
         if a.k > NEAR and not is_depthwise(a):
             b, b_step, b_panel = packed_grad, PANEL, (stop - start) * PANEL
@@ -169,7 +172,7 @@ def _sum_block(shared: tuple, task: int, thread: int) -> None:
                     copy(packed_x + (entry[1] + i) * MOST_CHANNELS, x + (entry[0] + i * a.stride_w) * a.c, channels)
                 entry[0], entry[1] = entry[1] * MOST_CHANNELS if is_copied else entry[0] * a.c, entry[1] * b_step
             left, step = (packed_x, MOST_CHANNELS) if is_copied else (x, a.stride_w * a.c)
-            count, mode = together * channels, ADD if chunk else STORE
+            count, mode = together * channels, (ADD if chunk else STORE) + a.pairs * PAIRS
             batch_reduce(
                 sums + tap * tap_size, left, b, no_bias(), rows, count, batch, runs, step, b_step, b_panel, width, mode
             )

@@ -2,7 +2,7 @@
 
 from trainer.kernels.base.native import Arguments, Pointer, address, ceil_div, inline, jit, share
 from trainer.kernels.base.op import op
-from trainer.kernels.base.product import PANEL, RECTIFY, STORE, batch_reduce, pack, packed_size
+from trainer.kernels.base.product import PAIRS, PANEL, RECTIFY, STORE, batch_reduce, pack, packed_size
 from trainer.kernels.base.threads import in_parallel, task_count
 from trainer.kernels.base.vectors import LANES, load, splat, store, where
 from trainer.kernels.ops.convolution.geometry import (
@@ -122,7 +122,7 @@ def _convolve_pixels(shared: tuple, task: int, thread: int) -> None:
     depth, columns = a.c // a.groups, a.k // a.groups
     panel_size = a.taps_h * a.taps_w * depth * PANEL
     first, end = share(ceil_div(columns, PANEL), task % blocks, blocks)
-    width, mode = min(end * PANEL, columns) - first * PANEL, RECTIFY if a.relu else STORE
+    width, mode = min(end * PANEL, columns) - first * PANEL, (RECTIFY if a.relu else STORE) + a.pairs * PAIRS
     for i in range(spans_h):
         for j in range(spans_h, spans_h + spans_w):
             row_count = _list_pixels(a, rows, a.spans + 2 * i, a.spans + 2 * j, start, stop)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from trainer.kernels.base.native import Arguments, Pointer, ceil_div, inline, jit
 
-WINDOW = "stride_h stride_w dilation_h dilation_w top left groups"
+WINDOW = "stride_h stride_w dilation_h dilation_w top left groups pairs"
 
 
 class Axis(NamedTuple):
@@ -90,7 +90,7 @@ def axes(a: Arguments, transposed: int) -> tuple[Axis, Axis]:
 @inline
 def window_fits(a: Arguments) -> bool:
     least = min(a.stride_h, a.stride_w, a.dilation_h, a.dilation_w, a.taps_h, a.taps_w, a.groups, a.c, a.k)
-    return least > 0 and a.c % a.groups == 0 and a.k % a.groups == 0
+    return least > 0 and a.c % a.groups == 0 and a.k % a.groups == 0 and a.pairs <= (a.groups == 1)
 
 
 @inline
