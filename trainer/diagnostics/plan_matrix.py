@@ -14,6 +14,7 @@ from trainer.config.loading import compose
 from trainer.data.examples import Description
 from trainer.devices import Devices, cudnn, hardware, select
 from trainer.errors import first_line
+from trainer.kernels import bridge
 from trainer.models import assembly
 from trainer.tuning.checking import tolerance
 
@@ -30,6 +31,7 @@ MODELS = {
 PLANS = {
     "eager": ["compile=eager"],
     "graph": ["compile=graph"],
+    "graph, kernels": ["compile=graph", "compile.kernels=true"],
     "XLA clusters": ["compile=xla", "compile.xla_reach=clusters"],
     "XLA update, rewrites": ["compile=xla", "compile.xla_reach=update", "compile.rewrites=true"],
     "XLA step": ["compile=xla", "compile.xla_reach=step"],
@@ -68,6 +70,7 @@ def prove(fit: Callable, overrides: list[str]) -> Iterator[Row]:
     kind = select(compose([], "fit").distribute).kind
     count = len(tf.config.list_logical_devices(kind))
     several = [["distribute=mirrored", *overrides]] if count > 1 else []
+    has_kernels = kind == "CPU" and not bridge.obstacle()
     for name in MODELS:
         workload = Workload(name, fit)
         for group in ([], *several):
@@ -77,7 +80,7 @@ def prove(fit: Callable, overrides: list[str]) -> Iterator[Row]:
             by_precision = {one: _attempt(workload.under_keras, devices, one) for one in precisions(kind)}
             yield Row(name, label, "Model.fit", by_precision)
             for plan, pins in PLANS.items():
-                if not (group and "block" in plan):
+                if not (group and "block" in plan) and ("kernels" not in plan or has_kernels):
                     results = {one: _attempt(workload.under, [*group, *pins], one, reference) for one in by_precision}
                     for precision, result in results.items():
                         if not result.fault and not (result.deviation or 0) <= tolerance(precision, kind):

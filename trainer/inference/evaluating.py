@@ -11,6 +11,7 @@ from trainer.engine.prepared import Prepared
 from trainer.engine.progress import Logs, RunLength
 from trainer.errors import BadInput
 from trainer.feeds import feed_for
+from trainer.inference.kernel_plan import kernel_plan
 from trainer.inference.trained import Trained
 from trainer.models import assembly
 from trainer.models.optimizer_and_loss import compile_model
@@ -35,5 +36,6 @@ def evaluate(trained: Trained, other_data: bool) -> Logs:
         raise BadInput("The data never ends, so it cannot be scored whole. Have the data function return one pass.")
     ready = Prepared(config, model, feed, None, RunLength(1))
     # One pass is too short to tune for.
-    planner = Planner(ready.session, ready.plans(config.compile).guess())
+    guess = ready.plans(config.compile).guess()
+    planner = Planner(ready.session, guess if guess.kernels else kernel_plan(trained) or guess)
     return Evaluation(lambda: planner).run(Observers(), feed)

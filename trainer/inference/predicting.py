@@ -3,7 +3,7 @@
 import csv
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,12 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.aliases import Nest
+from trainer.compilation.compiler import Compiler
 from trainer.data import paths
-from trainer.data.examples import Description, Inputs
+from trainer.data.examples import Inputs
 from trainer.devices import cudnn
 from trainer.errors import BadInput
+from trainer.inference.kernel_plan import kernel_plan
 from trainer.inference.trained import Trained
 from trainer.models.optimizer_and_loss import gives_logits
 from trainer.storage import files
@@ -30,7 +32,7 @@ def write_predictions(trained: Trained, source: Path, output: Path | None) -> No
     positions = columns.pop("position", None)
     columns = {name: list(map(as_text, values)) for name, values in columns.items()}
     with trained.devices.on_first(), cudnn.where_it_runs(trained.model, trained.devices.names[0]):
-        columns |= _predictions(trained.model, x, description, positions)
+        columns |= _predictions(trained, x, positions)
     with ExitStack() as stack:
         file: Any = sys.stdout
         try:
@@ -58,11 +60,11 @@ def _batches(x: Inputs) -> Iterator[Nest]:
     yield from (x[start : start + rows] for start in range(0, len(x), rows))
 
 
-def _predictions(
-    model: keras.Model, x: Inputs, description: Description | None, positions: list[int] | None
-) -> dict[str, Any]:
+def _predictions(trained: Trained, x: Inputs, positions: list[int] | None) -> dict[str, Any]:
+    model, description, plan = trained.model, trained.description, kernel_plan(trained)
     run = tf.function(model.predict_step, reduce_retracing=True)
-    batches = [run(batch) for batch in _batches(x)]
+    with Compiler(model, plan).tracing() if plan else nullcontext():
+        batches = [run(batch) for batch in _batches(x)]
     if keras.tree.is_nested(batches[0]):
         raise BadInput("The model has several outputs, which one CSV cannot hold. Use trainer export.")
     outputs = np.concatenate([np.asarray(batch, "float32") for batch in batches])
