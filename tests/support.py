@@ -148,6 +148,7 @@ class Clock:
         self.by_plan, self.passed, self.ran = lambda plan: 1, 3600.0, []
         self.peaks = iter([])  # of the process's memory, whenever that is asked
         self.asks_until_kernels = math.inf  # are compiled
+        self.kernel_share = 0.0  # of a step's time, in a plan with kernels
         observe, can_afford, is_ready = Tuner.observe, Standings.can_afford, Library.is_ready
 
         def kernels_are_ready(library, families, **waiting):
@@ -157,9 +158,10 @@ class Clock:
         def observed(tuner, program, block, short):
             self.ran += [program.plan] * block.steps * program.step.training
             seconds = block.steps * self.ms[program.plan.xla_reach] * self.by_plan(program.plan) / 1e3
-            observe(tuner, program, block if block.compiled else replace(block, seconds=seconds), short)
+            timed = replace(block, seconds=seconds, kernel_seconds=self.kernel_share * seconds)
+            observe(tuner, program, block if block.compiled else timed, short)
 
-        monkeypatch.setattr(memory, "peak", lambda: next(self.peaks, 1000))
+        monkeypatch.setattr(memory, "peak", lambda: next(self.peaks, 2**40))
         monkeypatch.setattr(Library, "is_ready", kernels_are_ready)
         monkeypatch.setattr(Tuner, "observe", observed)
         monkeypatch.setattr(Standings, "can_afford", lambda one, seconds, _: can_afford(one, seconds, self.passed))

@@ -1,5 +1,7 @@
 """`compile.kernels` in whole runs."""
 
+import itertools
+import re
 from dataclasses import dataclass
 
 import keras
@@ -12,6 +14,7 @@ from support import *
 from trainer.errors import BadInput
 from trainer.kernels import bridge
 from trainer.kernels.library import BuildFailed, Library
+from trainer.tuning.tuner import Tuner
 
 KERNELS = [*GRAPH, "compile.kernels=true"]
 
@@ -124,6 +127,30 @@ def test_auto_trains_on_stock_ops_until_kernels_are_compiled_and_the_next_run_st
     assert compiling.ran[0].kernels
 
 
+@pytest.mark.parametrize(
+    ("megabytes", "share", "order"),
+    [(500, 0.9, ["kernels"]), (500, 0.5, ["kernels", "xla"]), (1400, 0.9, ["xla", "kernels"])],
+    ids=["needless", "likely to win", "room"],
+)
+def test_without_room_xla_waits_for_kernels_and_is_tried_if_they_leave_it_much(compiling, megabytes, share, order):
+    compiling.asks_until_kernels, compiling.kernel_share = 2, share
+    compiling.peaks = itertools.repeat(megabytes * 2**20)
+    found = tuned(classifier(), epochs=80)
+    tried = ["xla" if plan.jit_compile else "kernels" for plan in found.trials if plan.jit_compile or plan.kernels]
+    assert list(dict.fromkeys(tried)) == order
+
+
+def test_a_block_says_how_long_kernels_ran(monkeypatch):
+    blocks = []
+    monkeypatch.setattr(Tuner, "observe", lambda _, program, block, short: blocks.append((program.plan.kernels, block)))
+    for overrides in (KERNELS, GRAPH):
+        fit(classifier(), *classes(), epochs=2, overrides=overrides)
+    assert {(kernels, 0 < block.kernel_seconds < block.seconds) for kernels, block in blocks} == {
+        (True, True),
+        (False, False),
+    }
+
+
 def test_a_run_does_not_wait_for_the_kernels_of_a_remembered_plan(compiling, monkeypatch):
     tuned(classifier(), epochs=80)
     compiling.ran.clear()
@@ -175,6 +202,34 @@ for overrides in (["compile.kernels=false"], [], ["compile.kernels=true"]):
 
 def test_training_never_loads_numba_and_a_short_run_not_even_llvm(process):
     assert process(program=("-c", LOADED)).out.split("\n")[:3] == ["[]", "[]", "['llvmlite']"]
+
+
+def test_evaluate_and_predict_use_kernels_that_are_compiled_and_wait_for_none(cli, monkeypatch):
+    cli("model=mlp", "data=digits", "train.epochs=1", "run_dir=run")
+    np.savez("rows.npz", x=np.random.default_rng(0).integers(16, size=(9, 8, 8)))
+    results = []
+    for is_compiled in (False, True):
+        monkeypatch.setattr(Library, "has", lambda *_, answer=is_compiled: answer)
+        for command in (["evaluate", "run"], ["predict", "run", "rows.npz"]):
+            before = bridge.busy_seconds()
+            results.append([float(number) for number in re.findall(r"\d+\.?\d*", cli(*command).out)])
+            assert (bridge.busy_seconds() > before) == is_compiled
+    for plain, on_kernels in zip(results[:2], results[2:], strict=True):
+        assert plain and on_kernels == pytest.approx(plain, abs=1e-4)
+
+
+def test_bfloat16_products_on_kernels_stay_near_float32():
+    def wide():
+        return classifier(layers.Dense(32, "tanh"), layers.Dense(17, "tanh"))
+
+    exact, rounded = seeded(wide), seeded(wide)
+    fit(exact, *classes(37), batch_size=8, shuffle=False, overrides=KERNELS)
+    overrides = [*KERNELS, "compile.precision=bfloat16_products", "run_dir=run"]
+    fit(rounded, *classes(37), batch_size=8, shuffle=False, overrides=overrides)
+    assert summary("run")["effective"]["precision"] == "bfloat16_products"
+    assert (
+        1e-6 < max(np.abs(a - b).max() for a, b in zip(exact.get_weights(), rounded.get_weights(), strict=True)) < 0.01
+    )
 
 
 def test_explain_lists_the_kernels(cli):

@@ -21,6 +21,7 @@ from trainer.engine.step import Step
 from trainer.feeds import Feed
 from trainer.feeds.arrays import ArrayReader
 from trainer.feeds.stream import StreamReader, without_optionals
+from trainer.kernels import bridge
 from trainer.models.hooks import has_own
 
 Reader = ArrayReader | StreamReader
@@ -38,6 +39,7 @@ class Block:
     healthy: bool
     compiled: list[str] = field(default_factory=list)  # why this call traced or compiled, if it did
     laps: dict[str, float] = field(default_factory=dict)  # seconds within the steps, by name
+    kernel_seconds: float = 0.0  # of its seconds, those in which one of our kernels ran
     profiled: bool = False
     last_batch: Batch | None = None  # of a stream that diverged, where the loop still had it
 
@@ -140,8 +142,9 @@ class Program:
     def run(self, reader: Reader, count: int) -> Block:
         stopwatch, start, shape = self.step.stopwatch, time.perf_counter(), self._shape_of(reader)
         stopwatch.before_block(count)
-        tally = self._call(reader, count)
+        busy, tally = bridge.busy_seconds(), self._call(reader, count)
         block = Block(int(tally.steps), int(tally.examples), 0.0, bool(tally.healthy))
+        block.kernel_seconds = bridge.busy_seconds() - busy
         idle = None if self._loops.leave_at_once and block.healthy else self.step.steps_past_divergence()
         self.step.checks.raise_if_failed(self.step.training)
         block.seconds = time.perf_counter() - start

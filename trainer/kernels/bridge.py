@@ -77,6 +77,15 @@ def _start_workers() -> None:
         threading.Thread(target=work, args=[core], name="kernels", daemon=True).start()
 
 
+def busy_seconds() -> float:
+    """For which this process has run kernels."""
+    return (
+        ctypes.CFUNCTYPE(ctypes.c_int64)(library().address("busy_nanoseconds"))() / 1e9
+        if _family.cache_info().currsize
+        else 0.0
+    )
+
+
 def _c(name: str, *arguments: Any) -> int:
     function = getattr(_tensorflow(), name)
     function.restype = ctypes.c_void_p

@@ -20,7 +20,7 @@ from trainer.kernels.machine import Machine
 from trainer.kernels.signature import Signature
 
 BASE = "base"  # the family that all others call
-IN_IDLE_TIME = 19  # as a niceness
+BACKGROUND = 10  # a niceness that gets idle time, and a tenth of a busy core
 CODE, OPS = "code.o", "ops.json"
 BASE_SYMBOLS = [f"trainer_{name}" for name in ("run_job", "batch_reduce", "matmul", "pack")]
 TENSORFLOW_SYMBOLS = [
@@ -55,7 +55,7 @@ class Library:
     def has(self, families: Iterable[str]) -> bool:
         return all(map(self._read, [BASE, *families]))
 
-    def is_ready(self, families: Iterable[str], niceness: int = IN_IDLE_TIME) -> bool:
+    def is_ready(self, families: Iterable[str], niceness: int = BACKGROUND) -> bool:
         """If not, compiling goes on in the background."""
         if self._builder and self._builder.poll() is not None:
             self._collect(self._builder)

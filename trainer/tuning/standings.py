@@ -12,6 +12,8 @@ BUDGET_SHARE = 0.1  # of the time that has passed
 MEMORY_SHARE = 0.2  # of the peak without tuning
 LARGE = 1500 * 2**20  # a peak below which loading XLA is over that share
 XLA_BYTES = 450 * 2**20  # the most that one plan with XLA added, on the benchmark's large models
+XLA_LOADING_BYTES, XLA_BYTES_PER_WEIGHT = 110 * 2**20, 4 * 2**20  # what the first adds to a small model
+KERNEL_BOUND = 0.75  # of a step in our kernels, beyond which XLA has little left to speed up
 LATER_RISE = 0.25  # of a small model's peak by a further plan with XLA, against the first, which also loads XLA
 
 
@@ -32,6 +34,8 @@ class Standings:
     steps: int = 0
     peaks: list[float] = field(default_factory=list)  # of the process's memory, before any trial and after each
     peak_with_xla: float | None = None  # after the first trial of a plan with XLA
+    weights: int = 0  # of the model, which the memory of compiling goes by
+    kernel_shares: dict[Plan, float] = field(default_factory=dict)  # of the time of each plan's latest block
     duel: Duel | None = None
     # By whether it is training: the seconds of short batches, or of validation, that the plainest plan has run.
     waited: dict[bool, float] = field(default_factory=lambda: {True: 0.0, False: 0.0})
@@ -41,16 +45,24 @@ class Standings:
     def can_afford(self, seconds: float, passed_now: float) -> bool:
         return self.spent + seconds <= BUDGET_SHARE * (self.passed + passed_now)
 
+    def has_room_for_xla(self) -> bool:
+        first_rise = min(XLA_LOADING_BYTES + self.weights * XLA_BYTES_PER_WEIGHT, XLA_BYTES)
+        return self.peaks[-1] + first_rise <= (1 + MEMORY_SHARE) * self.peaks[0]
+
     def has_room_for(self, plan: Plan) -> bool:
         """Whether the peak is likely to stay within its share. TensorFlow never frees all that a plan has taken."""
         rises = [after - before for before, after in itertools.pairwise(self.peaks)]
-        if not rises or (plan.kernels and not plan.jit_compile and not any(one.kernels for one in self.trials)):
+        is_new = not any(one.kernels and one.precision == plan.precision for one in self.trials)
+        if not rises or (plan.kernels and not plan.jit_compile and is_new):
             return True  # the likeliest winners
         if self.peaks[0] >= LARGE:
             return self.peaks[-1] + max(*rises, XLA_BYTES * plan.jit_compile) <= (1 + MEMORY_SHARE) * self.peaks[0]
-        # Loading XLA is over the share by itself. Pinning a plan with XLA would take that too.
-        if not plan.jit_compile or self.peak_with_xla is None:
+        # XLA may be over the share by itself. It is then tried only where it is likely to win, and so to be needed.
+        if not plan.jit_compile:
             return True
+        if self.peak_with_xla is None:
+            is_likely = plan.precision or self.kernel_shares.get(self.leader.plan, 0.0) < KERNEL_BOUND
+            return bool(is_likely) or self.has_room_for_xla()
         return self.peaks[-1] + LATER_RISE * max(rises) <= (1 + MEMORY_SHARE) * self.peak_with_xla
 
     @property

@@ -101,6 +101,8 @@ class Tuner(Planner):
             standings.waited[training] += seconds
         if short or not training or trial is None:
             return
+        if trial.plan.kernels and not compiled:
+            standings.kernel_shares[trial.plan] = self._agreed(block.kernel_seconds / block.seconds)
         if duel and trial.plan == duel.plan:
             leaders = block.steps * (duel.leader.step_ms or 0.0) / 1e3
             standings.spent += max(seconds - leaders, 0.0) if trial is duel.challenger or duel.is_cold else 0.0
@@ -130,14 +132,16 @@ class Tuner(Planner):
             return
         if self._queue is None and not standings.peaks and self._can_afford(KERNELS_START_COST):
             with self._spending():
-                self._next_challenger()  # which has kernels compiled in idle time, long before they can be tried
-        if not self._can_afford(self._expected_cost()) or not (plan := self._next_challenger()):
+                self._next_challenger()  # which has kernels compiled in the background, long before they can be tried
+        if not self._can_afford(self._expected_cost()):
+            return
+        standings.peaks = standings.peaks or [self._agreed(memory.peak())]
+        if not (plan := self._next_challenger()):
             return
         # A process that runs out of the host's memory is killed unasked.
         if self._agreed(not memory.can_double()):
             self._stop_trying("No other plan is tried, since memory is short.")
             return
-        standings.peaks = standings.peaks or [self._agreed(memory.peak())]
         with self._spending():
             if self._traces_as_before():
                 self._admit(Trial(plan), reader)
@@ -152,16 +156,22 @@ class Tuner(Planner):
         if not all(map(standings.has_room_for, self._queue)):
             self._queue = list(filter(standings.has_room_for, self._queue))
             self._note(NO_ROOM)
-        return next((plan for plan in self._queue if not plan.kernels or self._has_kernels(plan)), None)
+        for plan in self._queue:
+            if not plan.kernels or (is_ready := self._has_kernels(plan)):
+                return plan
+            # Other plans have their turn meanwhile, unless they would take memory that the kernels may make needless.
+            if is_ready is not None and standings.peaks and not standings.has_room_for_xla():
+                break
+        return None
 
-    def _has_kernels(self, plan: Plan) -> bool:
-        """Until they are compiled, other plans have their turn."""
+    def _has_kernels(self, plan: Plan) -> bool | None:
+        """Whether they are compiled yet, or None if they never will be."""
         try:
-            is_ready = bridge.library().is_ready(rewrites.kernel_families(plan.rewrites))
+            is_ready, has_failed = bridge.library().is_ready(rewrites.kernel_families(plan.rewrites)), False
         except BuildFailed as failure:
             self._note(f"Our CPU kernels are not used, since they did not compile: {str(failure).splitlines()[-1]}")
-            is_ready = False
-        return not self._agreed(not is_ready)
+            is_ready, has_failed = False, True
+        return None if self._agreed(has_failed) else not self._agreed(not is_ready)
 
     def _expected_cost(self) -> float:
         standings = self.standings

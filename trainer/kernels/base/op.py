@@ -12,6 +12,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from trainer.kernels.base.native import INTEGERS, Arguments, Pointer, Typed, exported, jit, pointer_at, stack
+from trainer.kernels.base.threads import count_op
 from trainer.kernels.layout import (
     AXES,
     COPY,
@@ -157,7 +158,9 @@ def compute(op: Pointer, context: int) -> None:
     if TF_GetCode(status):
         TF_Failure(context, status)
     else:
+        count_op(1)
         _call(op[RUN], slots)
+        count_op(-1)
     for i in range(inputs + 1 + outputs):
         TF_DeleteTensor(tensors[i])
     TF_DeleteStatus(status)

@@ -29,11 +29,14 @@ LEAST_WORK = 30_000  # in floats that are read or written; a smaller job is done
 
 # The board is what all threads share. TensorFlow runs several ops at once, so it has a slot for each of eight jobs.
 OWNED, JOB, VISITORS, SLOT = 0, 1, 2, 16
-WORKERS, BOARD_LENGTH = 8 * SLOT, 9 * SLOT  # the first of a linked list
+WORKERS = 8 * SLOT  # the first of a linked list
+RUNNING_OPS, BUSY_TIME, BOARD_LENGTH = 9 * SLOT, 9 * SLOT + 1, 10 * SLOT
 ASLEEP, OWN_CORE, NEXT_WORKER, SEMAPHORE, WORKER_LENGTH = 0, 1, 2, 4, 16
 # A job is on the stack of the thread that posts it.
 FUNCTION, CLOSURE, TASKS, THREADS, CORE, NEXT_THREAD, FLOAT_MODE = range(7)
 NEXT_TASK, JOB_LENGTH = 32, 48
+
+MONOTONIC = 1
 
 _INT64 = ir.IntType(64)
 _TASK = ir.FunctionType(ir.VoidType(), [_INT64] * 3)
@@ -88,8 +91,21 @@ def _run_task(_: Typed, function: Typed, closure: Typed, task: Typed, thread: Ty
 @inline
 def _now() -> int:
     time = stack(2)
-    _clock(0, time)
+    _clock(MONOTONIC, time)
     return time[0] * 10**9 + time[1]
+
+
+@inline
+def count_op(change: int) -> None:
+    """With 1 as an op starts, and -1 as it ends."""
+    if _add(_board() + RUNNING_OPS, change) == (change < 0):
+        _add(_board() + BUSY_TIME, -change * _now())
+
+
+@exported(types.int64())
+def busy_nanoseconds() -> int:
+    """During which any op has run. It is right only while none does."""
+    return _peek(_board() + BUSY_TIME)
 
 
 @jit
