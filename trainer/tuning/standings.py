@@ -12,7 +12,7 @@ BUDGET_SHARE = 0.1  # of the time that has passed
 MEMORY_SHARE = 0.2  # of the peak without tuning
 LARGE = 1500 * 2**20  # a peak below which loading XLA is over that share
 XLA_BYTES = 450 * 2**20  # the most that one plan with XLA added, on the benchmark's large models
-XLA_LOADING_BYTES, XLA_BYTES_PER_WEIGHT = 110 * 2**20, 4 * 2**20  # what the first adds to a small model
+XLA_LOADING_BYTES, XLA_BYTES_PER_WEIGHT = 150 * 2**20, 3 * 2**20  # what the first adds to a small model
 KERNEL_BOUND = 0.75  # of a step in our kernels, beyond which XLA has little left to speed up
 LATER_RISE = 0.25  # of a small model's peak by a further plan with XLA, against the first, which also loads XLA
 
