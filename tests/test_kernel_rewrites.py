@@ -22,6 +22,7 @@ on_kernels = functools.partial(check, reach=None, kernels=True)
 IMAGE, SEQUENCE = (3, 7, 6, 4), (3, 9, 4)
 LAYERS = {
     "conv2d": ("direct_convolution", lambda: layers.Conv2D(5, (3, 2), (2, 1), "same", activation="relu"), IMAGE),
+    "winograd": ("direct_convolution", lambda: layers.Conv2D(17, 3, padding="same"), (4, 13, 12, 16)),
     "dilated": ("direct_convolution", lambda: layers.Conv2D(5, 2, dilation_rate=(2, 3), use_bias=False), IMAGE),
     "grouped": ("direct_convolution", lambda: layers.Conv2D(6, 3, groups=2, activation="silu"), IMAGE),
     "causal": ("direct_convolution", lambda: layers.Conv1D(3, 3, 1, "causal", dilation_rate=2), SEQUENCE),

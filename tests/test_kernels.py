@@ -118,6 +118,30 @@ def test_convolution(rows, image, depth, width, size, window, groups, biased, th
     )
 
 
+@cases(25)
+@given(st.integers(0, 9), pairs(1, 14), channels, channels, st.sampled_from(["valid", "same"]), yes_no, thread_counts)
+@example(3, (40, 33), 128, 18, "same", False, 7)
+def test_winograd_s_convolution(rows, image, depth, width, padding, relu, threads):
+    class Winograd(Window):
+        def _gains_by_winograd(self, *_):
+            return True
+
+    arrays, window = normal((rows, *image, depth), (3, 3, depth, width), width), Winograd(padding=padding)
+    arrays = [np.round(4 * one) / 4 for one in arrays] if relu else arrays  # exact sums
+    taps_of(arrays[0], (3, 3), *window[:3])
+    assert_agree(
+        lambda x, filter, bias: convolve(x, filter, bias, window, relu),
+        lambda x, filter, bias: (tf.nn.relu if relu else tf.identity)(convolved(x, filter, window) + bias),
+        arrays,
+        threads,
+    )
+
+
+def by_winograd(x):
+    settings = {"out_h": 6, "out_w": 6, "k": 2, "top": 1, "left": 1, "transposed": 0, "relu": 0}
+    return bridge.op("winograd", "winograd")(x, tf.ones([3, 3, 9, 2]), None, **settings)
+
+
 def in_bfloat16(x):
     return tf.cast(tf.cast(tf.cast(x, tf.float32), tf.bfloat16), x.dtype)
 
@@ -428,6 +452,7 @@ SPREADING = {
         lambda x: convolve(x, tf.ones([3, 3, 9, 2]), None, Window(padding="same"), relu=True),
         np.s_[1, 1:4, 2:5],
     ),
+    "winograd": (by_winograd, np.s_[1, 1:4, 2:5]),
     "batch norm": (lambda x: batch_norm(x, ONES, ONES, 0.1, None)[0], np.s_[..., 4]),
     "group norm": (lambda x: group_norm(x, ONES, ONES, 0.1, 3), np.s_[1, ..., 3:6]),
     "averaging": (lambda x: average(x, (2, 2), None), np.s_[1, 1, 1, 4]),
@@ -469,7 +494,7 @@ def test_shapes_and_settings_that_do_not_fit_are_an_error_of_tensorflow_s(shapes
         bridge.op("convolution", "convolve")(*map(tf.zeros, shapes), **WINDOW | changed)
 
 
-@cases(30)
+@cases(45)
 @given(st.data())
 def test_a_window_that_no_layer_would_ask_for_stays_inside_the_tensors(data):
     family, name = data.draw(
@@ -477,6 +502,8 @@ def test_a_window_that_no_layer_would_ask_for_stays_inside_the_tensors(data):
             [
                 ("convolution", "convolve"),
                 ("convolution", "filter_gradient"),
+                ("winograd", "winograd"),
+                ("winograd", "winograd_filter_gradient"),
                 ("pooling", "max_pool"),
                 ("pooling", "max_pool_gradient"),
             ]
@@ -487,8 +514,8 @@ def test_a_window_that_no_layer_would_ask_for_stays_inside_the_tensors(data):
         one: data.draw(st.integers(0 if one in ("n", "h", "out_h", "top") else 1, 9))
         for one in op.signature.given_sizes
     }
-    sizes |= {"groups": 1, "ties_share": 0, "pairs": 0, "transposed": sizes.get("transposed", 0) % 2}
-    if name == "convolve":
+    sizes |= {"groups": 1, "ties_share": 0, "pairs": 0, "three": 3, "transposed": sizes.get("transposed", 0) % 2}
+    if name in ("convolve", "winograd"):
         sizes["filter_in"], sizes["filter_out"] = (sizes["k"], sizes["c"])[:: 1 if sizes["transposed"] else -1]
     inputs = normal(*([sizes[axis] for axis in one.axes] for one in op.signature.inputs))
     assert all(np.isfinite(one).all() for one in tf.nest.flatten(op(*inputs, **sizes)))

@@ -54,4 +54,4 @@ def call(layer: keras.Layer, target: Target, original: Callable, inputs: tf.Tens
 
 
 KINDS = (layers.Conv1D, layers.Conv2D, *DEPTHWISE, *SEPARABLE, *TRANSPOSED)
-REWRITE = Rewrite("direct_convolution", KINDS, declines, call, kernels=("convolution", "activation"))
+REWRITE = Rewrite("direct_convolution", KINDS, declines, call, kernels=("convolution", "winograd", "activation"))

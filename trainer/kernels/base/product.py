@@ -24,10 +24,11 @@ from trainer.kernels.base.native import (
     ceil_div,
     exported,
     inline,
+    jit,
     pointer_at,
     stack,
 )
-from trainer.kernels.base.vectors import INT64, LANES, REGISTERS, ZEROS, copy, transpose
+from trainer.kernels.base.vectors import INT64, LANES, REGISTERS, ZEROS, add_to, copy, load, splat, transpose
 
 # The sums of one tile of C take three quarters of the registers.
 TILE_ROWS, TILE_VECTORS = 6, REGISTERS // 8
@@ -205,3 +206,14 @@ def pack(panels: Pointer, b: Pointer, depth: int, columns: int, depth_step: int,
             for column in range(j, min(j + LANES, width)):
                 for k in range(whole, depth):
                     panel[k * PANEL + column] = source[column * column_step + k]
+
+
+@jit
+def add_columns(sums: Pointer, matrix: Pointer, rows: int, columns: int, row_step: int, pairs: int) -> None:
+    for first in range(0, rows, ROWS_READ_AT_ONCE):
+        for c in range(0, columns, LANES):
+            total = splat(0.0)
+            for row in range(first, min(first + ROWS_READ_AT_ONCE, rows)):
+                values = load(matrix + row * row_step + c, columns - c)
+                total += bfloat16.sum_of_halves(values) if pairs else values
+            add_to(sums + c, total, columns - c)

@@ -17,6 +17,11 @@ from trainer.kernels.activation import Activation
 LEAST_CHANNELS_TO_ROUND = 16  # with fewer, rounding takes longer than it saves
 
 
+# Below any of these, Winograd's transforms take longer than they save.
+LEAST_WINOGRAD_CHANNELS, LEAST_WINOGRAD_SAVING, LEAST_TILES_PER_THREAD = 16, 1.4, 64
+LIKELY_SIZE = 32  # of an axis that is not known while tracing
+
+
 class Window(NamedTuple):
     """As a layer gives it. A filter is [height, width, inputs of a group, outputs]; transposed, the last two swap."""
 
@@ -40,6 +45,7 @@ class Window(NamedTuple):
     def settings(self, x: tf.Tensor, filter: tf.Tensor) -> dict[str, Size]:
         (out_h, top, _), (out_w, left, _) = self.axes(x, filter)
         groups = 1 if self.transposed else x.shape[-1] // filter.shape[2]
+        pairs = self.bfloat16 and groups == 1 and min(filter.shape[2:]) >= LEAST_CHANNELS_TO_ROUND
         return {
             **dict(
                 zip(("stride_h", "stride_w", "dilation_h", "dilation_w"), self.strides + self.dilations, strict=True)
@@ -51,8 +57,21 @@ class Window(NamedTuple):
             "transposed": self.transposed,
             "groups": groups,
             "k": filter.shape[2 if self.transposed else 3],
-            "pairs": self.bfloat16 and groups == 1 and min(filter.shape[2:]) >= LEAST_CHANNELS_TO_ROUND,
+            "pairs": pairs,
+            "winograd": groups == 1 and not pairs and self._gains_by_winograd(x, filter),
         }
+
+    def _gains_by_winograd(self, x: tf.Tensor, filter: tf.Tensor) -> bool:
+        if filter.shape[:2] != (3, 3) or {*self.strides, *self.dilations} != {1} or self.transposed:
+            return False
+        images, *sides = (LIKELY_SIZE if size is None else size for size in x.shape[:3])
+        outputs = [side - 2 * (self.padding == "valid") for side in sides]
+        tiles = math.prod((size + 1) // 2 for size in outputs)
+        taps = math.prod(3 * size - 2 * (self.padding != "valid") for size in outputs)  # that meet no padding
+        is_large = min(filter.shape[2:]) >= LEAST_WINOGRAD_CHANNELS and images * tiles >= LEAST_TILES_PER_THREAD * max(
+            bridge.threads(), 2
+        )
+        return is_large and taps >= LEAST_WINOGRAD_SAVING * 16 * tiles
 
     def plain(self, x: tf.Tensor, filter: tf.Tensor) -> tf.Tensor:
         if self.transposed:
@@ -76,6 +95,9 @@ def _paired(x: tf.Tensor, axis: int) -> tf.Tensor:
 
 
 def _convolved(x: tf.Tensor, filter: tf.Tensor, bias: tf.Tensor | None, **settings: Size) -> tf.Tensor:
+    if settings["winograd"]:
+        padding = {side: 2 - settings[side] for side in ("top", "left") if settings["transposed"]}
+        return bridge.op("winograd", "winograd")(x, filter, bias, **settings | padding)
     if settings["pairs"]:
         x, filter = _paired(x, 3), _paired(filter, 3 if settings["transposed"] else 2)
     return bridge.op("convolution", "convolve")(x, filter, bias, **settings)
@@ -90,7 +112,8 @@ def filter_gradient(
         # It sums over the images, and a dense layer's over the pixels of its one line.
         axis = 2 if x.shape[:2] == (1, 1) and filter.shape[:2] == (1, 1) and settings["stride_w"] == 1 else 0
         x, grad = _paired(x, axis), _paired(grad, axis)
-    filter_grad, bias_grad = bridge.op("convolution", "filter_gradient")(x, grad, biased=biased, **taps, **settings)
+    name = ("winograd", "winograd_filter_gradient") if settings["winograd"] else ("convolution", "filter_gradient")
+    filter_grad, bias_grad = bridge.op(*name)(x, grad, biased=biased, **taps, **settings)
     return [tf.ensure_shape(filter_grad, filter.shape), bias_grad]
 
 

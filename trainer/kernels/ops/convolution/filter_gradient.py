@@ -2,15 +2,14 @@
 
 from typing import NamedTuple
 
-from trainer.kernels.base.bfloat16 import sum_of_halves
 from trainer.kernels.base.native import Arguments, Pointer, ceil_div, inline, jit, share
 from trainer.kernels.base.op import op
 from trainer.kernels.base.product import (
     ADD,
     PAIRS,
     PANEL,
-    ROWS_READ_AT_ONCE,
     STORE,
+    add_columns,
     batch_reduce,
     no_bias,
     pack,
@@ -104,17 +103,6 @@ def _add_depthwise(
             add_to(sums + c + LANES, high, left - LANES)
 
 
-@jit
-def _add_columns(sums: Pointer, matrix: Pointer, rows: int, columns: int, row_step: int, pairs: int) -> None:
-    for first in range(0, rows, ROWS_READ_AT_ONCE):
-        for c in range(0, columns, LANES):
-            total = splat(0.0)
-            for row in range(first, min(first + ROWS_READ_AT_ONCE, rows)):
-                values = load(matrix + row * row_step + c, columns - c)
-                total += sum_of_halves(values) if pairs else values
-            add_to(sums + c, total, columns - c)
-
-
 @inline
 def _taps_at_once(a: Arguments, channels: int) -> int:
     """Few channels would leave a tile nearly empty. Without padding, all taps read the same runs and can share one."""
@@ -154,7 +142,7 @@ def _sum_block(shared: tuple, task: int, thread: int) -> None:
         start, stop = share(end - first, chunk, chunks)
         start, stop, grad = first + start, first + stop, a.grad + (first + start) * a.k + column
         if a.biased and down == 0:
-            _add_columns(bias, grad, stop - start, width, a.k, a.pairs)
+            add_columns(bias, grad, stop - start, width, a.k, a.pairs)
         b, b_step, b_panel = grad, a.k, PANEL
         if a.k > NEAR and not is_depthwise(a):
             b, b_step, b_panel = packed_grad, PANEL, (stop - start) * PANEL
