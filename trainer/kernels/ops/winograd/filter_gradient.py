@@ -11,8 +11,8 @@ from trainer.kernels.base.product import (
 from trainer.kernels.base.threads import in_parallel, share_of_vectors, task_count
 from trainer.kernels.base.vectors import LANES, Vector, add_all, clear, copy, load, store
 from trainer.kernels.ops.winograd.tiles import (
-    CACHED_FLOATS,
     PLANES,
+    TILES,
     corner,
     load_four,
     next_corner,
@@ -21,11 +21,10 @@ from trainer.kernels.ops.winograd.tiles import (
     scratch_size,
     store_four,
     tile_count,
-    tiles_at_once,
     transform_inputs,
 )
 
-LEAST_SUMMED = 64  # tiles, in registers
+SMALL_SUMS = 2**16  # floats
 SUM_PLANE = 5  # of a gradient's planes, the one that holds the sum of a tile
 
 
@@ -66,14 +65,14 @@ def _transform_grads(a: Arguments, planes: Pointer, plane: int, zeros: Pointer, 
 @jit
 def _sum_tiles(a: Arguments, part: int, thread: int) -> None:
     """A part's sums are the planes of the filter, and then the bias."""
-    tiles, (first, end) = tiles_at_once(a, LEAST_SUMMED), share(tile_count(a), part, a.parts)
-    narrow, wide, sums, size = plane_size(tiles, a.c), plane_size(tiles, a.k), a.sums + part * a.part_size, a.c * a.k
+    first, end = share(tile_count(a), part, a.parts)
+    narrow, wide, sums, size = plane_size(a.c), plane_size(a.k), a.sums + part * a.part_size, a.c * a.k
     inputs = a.scratch + thread * a.scratch_size
     grads, zeros = inputs + PLANES * narrow, inputs + PLANES * (narrow + wide)
     clear(zeros, max(a.c, a.k))
     clear(sums, a.part_size)
-    for chunk in range(ceil_div(end - first, tiles)):
-        start, stop = first + chunk * tiles, min(first + (chunk + 1) * tiles, end)
+    for chunk in range(ceil_div(end - first, TILES)):
+        start, stop = first + chunk * TILES, min(first + (chunk + 1) * TILES, end)
         transform_inputs(a, inputs, narrow, zeros, start, stop)
         _transform_grads(a, grads, wide, zeros, start, stop)
         for i in range(PLANES):
@@ -102,9 +101,9 @@ def _write_taps(shared: tuple, task: int, _: int) -> None:
 
 def _gradient_sizes(a: Arguments) -> tuple[int, int, int, int]:
     # Small sums are cheap to add up, and more parts even out the threads.
-    parts = a.threads * (4 if PLANES * a.c * a.k <= 2 * CACHED_FLOATS else 1)
-    parts = max(min(parts, tile_count(a) // (2 * LEAST_SUMMED)), 1)
-    return 3, parts, ceil_div((PLANES * a.c + 1) * a.k, 16) * 16, scratch_size(a, tiles_at_once(a, LEAST_SUMMED))
+    parts = a.threads * (4 if PLANES * a.c * a.k <= SMALL_SUMS else 1)
+    parts = max(min(parts, tile_count(a) // (2 * TILES)), 1)
+    return 3, parts, ceil_div((PLANES * a.c + 1) * a.k, 16) * 16, scratch_size(a)
 
 
 @op(

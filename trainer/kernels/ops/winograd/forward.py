@@ -13,8 +13,8 @@ from trainer.kernels.base.product import (
 from trainer.kernels.base.threads import in_parallel, share_of_vectors, task_count
 from trainer.kernels.base.vectors import LANES, Vector, clear, load, splat, store, where
 from trainer.kernels.ops.winograd.tiles import (
-    MOST_TILES,
     PLANES,
+    TILES,
     corner,
     load_four,
     next_corner,
@@ -23,12 +23,10 @@ from trainer.kernels.ops.winograd.tiles import (
     scratch_size,
     store_four,
     tile_count,
-    tiles_at_once,
     transform_inputs,
 )
 
-LEAST_TILES = 24  # that share one reading of the filter
-TABLE = 2 * MOST_TILES
+TABLE = 2 * TILES
 
 
 @inline
@@ -93,13 +91,8 @@ def _write_outputs(a: Arguments, planes: Pointer, plane: int, start: int, stop: 
 
 @jit
 def _convolve_tiles(a: Arguments, task: int, thread: int) -> None:
-    tiles = tiles_at_once(a, LEAST_TILES)
-    start, stop, narrow, wide = (
-        task * tiles,
-        min((task + 1) * tiles, tile_count(a)),
-        plane_size(tiles, a.c),
-        plane_size(tiles, a.k),
-    )
+    start, stop = task * TILES, min((task + 1) * TILES, tile_count(a))
+    narrow, wide = plane_size(a.c), plane_size(a.k)
     inputs = a.scratch + thread * a.scratch_size
     outputs, zeros, rows, batch = inputs + PLANES * narrow, inputs + PLANES * (narrow + wide), stack(TABLE), stack(3)
     clear(zeros, a.c)
@@ -125,11 +118,11 @@ def _filter_fits(a: Arguments) -> bool:
     " | transformed[planes filter_plane] packed[planes packed_size] scratch[threads scratch_size]",
     "out_h out_w k top left transposed relu",
     _filter_fits,
-    lambda a: (PLANES, plane_size(1, a.c * a.k), packed_size(a.c, a.k), scratch_size(a, tiles_at_once(a, LEAST_TILES))),
+    lambda a: (PLANES, a.c * a.k + LANES, packed_size(a.c, a.k), scratch_size(a)),
 )
 def winograd(a: Arguments) -> None:
     """`top` and `left` are the padding of `x`, also where it is transposed."""
     tasks = task_count(2 * PLANES * a.c * a.k, a.threads)
     in_parallel(_transform_filter, tasks, a.threads, (a, tasks))
     in_parallel(_pack_plane, PLANES, min(tasks, a.threads), a)
-    in_parallel(_convolve_tiles, ceil_div(tile_count(a), tiles_at_once(a, LEAST_TILES)), a.threads, a)
+    in_parallel(_convolve_tiles, ceil_div(tile_count(a), TILES), a.threads, a)

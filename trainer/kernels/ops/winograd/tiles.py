@@ -1,14 +1,10 @@
 """Where tiles and their planes lie, and the transform of the inputs."""
 
 from trainer.kernels.base.native import Arguments, Pointer, ceil_div, inline, jit
-from trainer.kernels.base.product import (
-    TILE_ROWS,
-)
 from trainer.kernels.base.vectors import LANES, Vector, load, store
 
 PLANES = 16
-CACHED_FLOATS = 2**15  # of the planes that a task works on
-MOST_TILES = 96  # at a time
+TILES = 48  # at a time, which share one reading of the filter
 
 
 @inline
@@ -37,8 +33,8 @@ def row_size(channels: int) -> int:
 
 
 @inline
-def plane_size(tiles: int, channels: int) -> int:
-    return (ceil_div(tiles * row_size(channels), 16) | 1) * 16
+def plane_size(channels: int) -> int:
+    return (ceil_div(TILES * row_size(channels), 16) | 1) * 16
 
 
 @inline
@@ -47,14 +43,9 @@ def tile_count(a: Arguments) -> int:
 
 
 @inline
-def tiles_at_once(a: Arguments, least: int) -> int:
-    return min(max(CACHED_FLOATS // (PLANES * (a.c + a.k)) // TILE_ROWS * TILE_ROWS, least), MOST_TILES)
-
-
-@inline
-def scratch_size(a: Arguments, tiles: int) -> int:
+def scratch_size(a: Arguments) -> int:
     """The planes of both sides, and a pixel of zeros."""
-    return ceil_div(PLANES * (plane_size(tiles, a.c) + plane_size(tiles, a.k)) + max(a.c, a.k), 16) * 16
+    return ceil_div(PLANES * (plane_size(a.c) + plane_size(a.k)) + max(a.c, a.k), 16) * 16
 
 
 @inline
