@@ -176,6 +176,19 @@ def test_fused_layers_give_every_gradient_and_run_fewer_passes(body, activations
     assert ops_that_feed(entry.trace(data).outputs).count("Activation") == activations
 
 
+def test_kernels_are_named_after_their_layer_in_both_passes():
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(3, name="hidden")], name="net")
+
+    def gradients(data):
+        with tf.GradientTape() as tape:
+            outputs = model(data)
+        return tape.gradient(outputs, model.trainable_weights)
+
+    graph = Compiler(model, Plan(rewrites=REWRITES, kernels=True)).entry(gradients).trace(tf.zeros([2, 4])).graph
+    scopes = {op.name.rpartition("/")[0] for op in graph.get_operations() if op.type.startswith("Trainer")}
+    assert scopes == {"net/hidden", "gradient_tape/net/hidden"}
+
+
 def test_a_tape_that_starts_between_two_fused_layers_gets_its_gradient():
     model = keras.Sequential([keras.Input((4,)), layers.BatchNormalization(), layers.ReLU()])
 

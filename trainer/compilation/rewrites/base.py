@@ -100,6 +100,8 @@ def with_gradient(forward: Callable, backward: Callable, plain: Callable, *input
     What `forward` keeps is constant to a tape, so a gradient of the gradient is taken through `plain` instead.
     """
 
+    scope = tf.get_current_name_scope()
+
     @tf_private.custom_gradient
     def differentiable(*inputs: tf.Tensor) -> tuple[Nest, Callable]:
         # A tape that watched the inputs would make a region store every step of its own gradient.
@@ -108,7 +110,8 @@ def with_gradient(forward: Callable, backward: Callable, plain: Callable, *input
         def gradient(*grads: tf.Tensor) -> Nest:
             grads = tuple(map(tf.convert_to_tensor, grads))
             if not tf_private.tape_is_recording():
-                return backward(*inputs, *kept, *grads)
+                with tf.name_scope(f"gradient_tape/{scope}/".replace("//", "/")):  # as a stock op's, for profiles
+                    return backward(*inputs, *kept, *grads)
             with tf.GradientTape() as tape:
                 tape.watch(inputs)
                 again = plain(*inputs)
