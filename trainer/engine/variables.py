@@ -1,5 +1,6 @@
 """Finding the variables that a model holds beyond its weights, and putting variables back."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -69,5 +70,14 @@ def preserved(variables: Sequence[keras.Variable | tf.Variable]) -> Iterator[Non
 @contextmanager
 def silenced() -> Iterator[None]:
     """An eager pass that is no part of training prints nothing, and writes no summary."""
-    with tf.summary.record_if(lambda: not tf.executing_eagerly()), tf_private.without_eager_prints():
-        yield
+
+    def is_about_training(record: logging.LogRecord) -> bool:
+        # Keras traces a function for each eager call of some layers, such as a grouped convolution.
+        return "triggered tf.function retracing" not in record.getMessage()
+
+    tf.get_logger().addFilter(is_about_training)
+    try:
+        with tf.summary.record_if(lambda: not tf.executing_eagerly()), tf_private.without_eager_prints():
+            yield
+    finally:
+        tf.get_logger().removeFilter(is_about_training)
