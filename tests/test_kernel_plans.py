@@ -1,6 +1,7 @@
 """`compile.kernels` in whole runs."""
 
 import itertools
+import json
 import re
 from dataclasses import dataclass
 
@@ -230,6 +231,27 @@ def test_bfloat16_products_on_kernels_stay_near_float32():
     assert (
         1e-6 < max(np.abs(a - b).max() for a, b in zip(exact.get_weights(), rounded.get_weights(), strict=True)) < 0.01
     )
+
+
+FAULTS = """
+import json, psutil, resource
+from keras import layers
+from support import *
+
+faults = []
+note = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: faults.append(resource.getrusage(0).ru_minflt))
+model = classifier(layers.Dense(2**14, "gelu"), layers.Dense(4))
+fit(model, *classes(1200), batch_size=600, epochs=16, callbacks=[note], overrides=[*GRAPH, "compile.kernels=true"])
+held = psutil.Process().memory_info().rss
+np.ones(2**25)
+print(json.dumps([np.median(np.diff(faults)), psutil.Process().memory_info().rss - held]))
+"""
+
+
+def test_steps_on_kernels_reuse_their_memory_and_the_process_frees_as_usual_afterwards(process):
+    faults, kept = json.loads(process(program=("-c", FAULTS)).out)
+    assert faults < 600 * 2**14 * 4 / 4096 / 4  # a quarter of one activation's pages
+    assert kept < 2**25
 
 
 def test_explain_lists_the_kernels(cli):

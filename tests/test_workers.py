@@ -38,6 +38,14 @@ def test_two_workers_under_xla_get_the_single_process_weights(process, cli):
     assert len(list(Path("two").rglob("*.xplane.pb"))) == 2
 
 
+def test_two_workers_on_kernels_get_the_single_process_weights(process, cli):
+    common = [*custom("tokens", "token_arrays"), *GRAPH, "train.batch_size=16", "train.epochs=2"]
+    process(*common, *TWO, "compile.kernels=true", "run_dir=two")
+    cli(*common, "run_dir=one")
+    np.testing.assert_allclose(saved_weights("two"), saved_weights("one"), atol=1e-5)
+    assert "convolution" in summary("two")["effective"]["kernels"]
+
+
 def test_a_signal_to_one_worker_stops_both_at_one_step(process, cli):
     common = [
         *custom("own_layer", "stream"),
