@@ -5,8 +5,19 @@ import os
 from llvmlite import ir
 
 from trainer.kernels import machine
-from trainer.kernels.base.native import Typed
-from trainer.kernels.base.vectors import FLOAT_LANES, INT_LANES, LANES, fused_multiply_add, llvm_call, primitive, vector
+from trainer.kernels.base.native import Pointer, Typed, inline
+from trainer.kernels.base.vectors import (
+    FLOAT_LANES,
+    INT_LANES,
+    LANES,
+    fused_multiply_add,
+    llvm_call,
+    primitive,
+    splat,
+    stream,
+    stream_to,
+    vector,
+)
 
 IS_NATIVE = bool(os.environ[machine.BFLOAT16_VARIABLE])  # whether the processor can multiply pairs
 HIGH_HALF, QUIET_NAN = -(2**16), 0x7FC0_0000
@@ -58,3 +69,12 @@ def multiply_pairs_and_add(builder: Typed, left: Typed, right: Typed, sums: Type
 
 paired = primitive(vector, _paired, vector, vector)
 sum_of_halves = primitive(vector, lambda builder, pairs: builder.fadd(*_halves(builder, pairs)), vector)
+
+
+@inline
+def pair_halves(target: Pointer, row: Pointer, length: int, half: int, start: int, stop: int) -> None:
+    """Those from `start` to `stop`. Where the second half is the shorter, zeros fill it up."""
+    for i in range(start, stop, LANES):
+        left = min(length - half, stop) - i
+        high = stream(row + half + i, left) if left > 0 else splat(0.0)
+        stream_to(target + i, paired(stream(row + i, stop - i), high), stop - i)

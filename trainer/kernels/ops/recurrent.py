@@ -1,13 +1,15 @@
 """The time loop of a simple RNN, a GRU or an LSTM, told apart by their 1, 3 or 4 gates.
 
 The inputs of all steps come already multiplied by their kernel. A task takes some rows through every step, so threads
-never wait for each other. A masked step keeps the states as they are.
+never wait for each other. A masked step keeps the states as they are. With `pairs`, the kernel comes in pairs of
+bfloat16 along the axis that the product sums over, which `depth` counts.
 """
 
+from trainer.kernels.base.bfloat16 import pair_halves
 from trainer.kernels.base.functions import sigmoid, tanh
 from trainer.kernels.base.native import Arguments, Pointer, address, ceil_div, inline, jit, share
 from trainer.kernels.base.op import op
-from trainer.kernels.base.product import ADD, PANEL, STORE, matmul, pack, packed_size
+from trainer.kernels.base.product import ADD, PAIRS, PANEL, STORE, matmul, pack, packed_size
 from trainer.kernels.base.threads import in_parallel
 from trainer.kernels.base.vectors import LANES, add_all, clear, copy, load, store
 
@@ -28,8 +30,20 @@ def _kept_per_step(a: Arguments) -> int:
 
 
 @inline
-def _fits(a: Arguments) -> bool:
-    return (a.gates == SIMPLE or a.gates == GRU or a.gates == LSTM) and a.width == a.gates * a.units
+def _fits(a: Arguments, summed: int) -> bool:
+    has_depth = a.pairs <= 1 and a.depth == ceil_div(summed, 1 + a.pairs)
+    return (a.gates == SIMPLE or a.gates == GRU or a.gates == LSTM) and a.width == a.gates * a.units and has_depth
+
+
+@inline
+def _times_kernel(a: Arguments, y: Pointer, x: Pointer, shape: tuple, mode: int, thread: int) -> None:
+    rows, summed, columns = shape
+    if a.pairs:
+        rounded = a.rounded + thread * MOST_ROWS * a.depth
+        for row in range(rows):
+            pair_halves(rounded + row * a.depth, x + row * summed, summed, a.depth, 0, a.depth)
+        x, mode = rounded, mode + PAIRS
+    matmul(y, columns, x, a.depth, 1, a.packed, PANEL, a.depth * PANEL, rows, columns, a.depth, mode)
 
 
 @inline
@@ -108,7 +122,7 @@ def _forward(a: Arguments, task: int, thread: int) -> None:
         for row in range(stop - start if address(a.bias) else 0):
             copy(products + row * width, a.bias, width)
         h, mode = a.h + start * units, ADD if address(a.bias) else STORE
-        matmul(products, width, h, units, 1, a.packed, PANEL, units * PANEL, stop - start, width, units, mode)
+        _times_kernel(a, products, h, (stop - start, units, width), mode, thread)
         for row in range(start, stop):
             at, h, c = row * a.steps + step, a.h + row * units, a.c + row * units
             x, recurrent, kept = a.x + at * width, products + (row - start) * width, a.kept + at * a.kept_size
@@ -128,16 +142,16 @@ def _forward(a: Arguments, task: int, thread: int) -> None:
 
 
 @op(
-    "x[n steps width] kernel[units width] bias[width]? first_h[n units] first_c[n units] mask[n steps]?:bool"
+    "x[n steps width] kernel[depth width] bias[width]? first_h[n units] first_c[n units] mask[n steps]?:bool"
     " -> outputs[n steps units] h[n units] c[n units] before[n steps units] kept[n steps kept_size]"
-    " | packed[packed_size] products[threads rows width]",
-    "gates",
-    lambda a: _fits(a),
-    lambda a: (_kept_per_step(a), packed_size(a.units, a.width), MOST_ROWS),
+    " | packed[packed_size] products[threads rows width] rounded[threads rows depth]",
+    "gates pairs",
+    lambda a: _fits(a, a.units),
+    lambda a: (_kept_per_step(a), packed_size(a.depth, a.width), MOST_ROWS),
 )
 def recurrence(a: Arguments) -> None:
     """Only an LSTM changes `c`. `before` has each step's `h` from before it."""
-    pack(a.packed, a.kernel, a.units, a.width, a.width, 1)
+    pack(a.packed, a.kernel, a.depth, a.width, a.width, 1)
     in_parallel(_forward, _tasks(a), a.threads, a)
 
 
@@ -168,20 +182,19 @@ def _backward(a: Arguments, task: int, thread: int) -> None:
                 for i in range(0, units, LANES):
                     _simple_gradient(kept + i, own + i, h_grad + i, units - i)
             copy(a.recurrent_grad + at * width if a.gates == GRU else x_grad, own, width)
-        h_grad = a.h_grad + start * units
-        matmul(h_grad, units, latest, width, 1, a.packed, PANEL, width * PANEL, stop - start, units, width, ADD)
+        _times_kernel(a, a.h_grad + start * units, latest, (stop - start, width, units), ADD, thread)
 
 
 @op(
-    "kernel[units width] before[n steps units] kept[n steps kept_size] mask[n steps]?:bool"
+    "kernel[units depth] before[n steps units] kept[n steps kept_size] mask[n steps]?:bool"
     " outputs_grad[n steps units]? last_h_grad[n units] last_c_grad[n units]"
     " -> x_grad[n steps width] recurrent_grad[n steps recurrent_width] h_grad[n units] c_grad[n units]"
-    " | packed[packed_size] latest[threads rows width]",
-    "gates",
-    lambda a: _fits(a) and a.kept_size == _kept_per_step(a),
-    lambda a: (a.width if a.gates == GRU else 0, packed_size(a.width, a.units), MOST_ROWS),
+    " | packed[packed_size] latest[threads rows width] rounded[threads rows depth]",
+    "gates pairs width",
+    lambda a: _fits(a, a.width) and a.kept_size == _kept_per_step(a),
+    lambda a: (a.width if a.gates == GRU else 0, packed_size(a.depth, a.units), MOST_ROWS),
 )
 def recurrence_gradient(a: Arguments) -> None:
     """`recurrent_grad` is of the product with `kernel`. It is empty but for a GRU, since it would equal `x_grad`."""
-    pack(a.packed, a.kernel, a.width, a.units, 1, a.width)
+    pack(a.packed, a.kernel, a.depth, a.units, 1, a.depth)
     in_parallel(_backward, _tasks(a), a.threads, a)

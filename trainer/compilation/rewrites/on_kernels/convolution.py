@@ -10,16 +10,13 @@ from trainer.compilation.rewrites.base import with_gradient
 from trainer.compilation.rewrites.on_kernels.activation import elementwise
 from trainer.compilation.rewrites.on_kernels.origins import origin_of
 from trainer.compilation.rewrites.on_kernels.pooling import ThroughPooling
-from trainer.compilation.rewrites.on_kernels.shapes import Size, outputs_and_padding
+from trainer.compilation.rewrites.on_kernels.shapes import LIKELY_SIZE, Size, outputs_and_padding
 from trainer.kernels import bridge
 from trainer.kernels.activation import Activation
 
 LEAST_CHANNELS_TO_ROUND = 16  # with fewer, rounding takes longer than it saves
-
-
 # Below any of these, Winograd's transforms take longer than they save.
 LEAST_WINOGRAD_CHANNELS, LEAST_WINOGRAD_SAVING, LEAST_TILES_PER_THREAD = 16, 1.4, 64
-LIKELY_SIZE = 32  # of an axis that is not known while tracing
 
 
 class Window(NamedTuple):
@@ -68,10 +65,9 @@ class Window(NamedTuple):
         outputs = [side - 2 * (self.padding == "valid") for side in sides]
         tiles = math.prod((size + 1) // 2 for size in outputs)
         taps = math.prod(3 * size - 2 * (self.padding != "valid") for size in outputs)  # that meet no padding
-        is_large = min(filter.shape[2:]) >= LEAST_WINOGRAD_CHANNELS and images * tiles >= LEAST_TILES_PER_THREAD * max(
-            bridge.threads(), 2
-        )
-        return is_large and taps >= LEAST_WINOGRAD_SAVING * 16 * tiles
+        has_tiles = images * tiles >= LEAST_TILES_PER_THREAD * max(bridge.threads(), 2)
+        is_wide = min(filter.shape[2:]) >= LEAST_WINOGRAD_CHANNELS
+        return has_tiles and is_wide and taps >= LEAST_WINOGRAD_SAVING * 16 * tiles
 
     def plain(self, x: tf.Tensor, filter: tf.Tensor) -> tf.Tensor:
         if self.transposed:
@@ -86,7 +82,8 @@ class Window(NamedTuple):
         return y[:, :: self.strides[0], :: self.strides[1]]
 
 
-def _paired(x: tf.Tensor, axis: int) -> tf.Tensor:
+def paired(x: tf.Tensor, axis: int) -> tf.Tensor:
+    """In bfloat16, with the two halves of an axis side by side in each float."""
     shape = list(keras.ops.shape(x))
     rows, length, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
     shape[axis] = (length + 1) // 2
@@ -99,7 +96,7 @@ def _convolved(x: tf.Tensor, filter: tf.Tensor, bias: tf.Tensor | None, **settin
         padding = {side: 2 - settings[side] for side in ("top", "left") if settings["transposed"]}
         return bridge.op("winograd", "winograd")(x, filter, bias, **settings | padding)
     if settings["pairs"]:
-        x, filter = _paired(x, 3), _paired(filter, 3 if settings["transposed"] else 2)
+        x, filter = paired(x, 3), paired(filter, 3 if settings["transposed"] else 2)
     return bridge.op("convolution", "convolve")(x, filter, bias, **settings)
 
 
@@ -111,7 +108,7 @@ def filter_gradient(
     if settings["pairs"]:
         # It sums over the images, and a dense layer's over the pixels of its one line.
         axis = 2 if x.shape[:2] == (1, 1) and filter.shape[:2] == (1, 1) and settings["stride_w"] == 1 else 0
-        x, grad = _paired(x, axis), _paired(grad, axis)
+        x, grad = paired(x, axis), paired(grad, axis)
     name = ("winograd", "winograd_filter_gradient") if settings["winograd"] else ("convolution", "filter_gradient")
     filter_grad, bias_grad = bridge.op(*name)(x, grad, biased=biased, **taps, **settings)
     return [tf.ensure_shape(filter_grad, filter.shape), bias_grad]

@@ -5,6 +5,8 @@ import tensorflow as tf
 
 type Size = int | tf.Tensor
 
+LIKELY_SIZE = 32  # of an axis that is not known while tracing
+
 
 def as_rows(x: tf.Tensor) -> tf.Tensor:
     return x if x.shape.rank == 2 else tf.reshape(x, [-1, x.shape[-1]])

@@ -3,11 +3,10 @@
 That axis is then half as long, and the convolution's ops run as ever, with `pairs` set.
 """
 
-from trainer.kernels.base.bfloat16 import paired
+from trainer.kernels.base.bfloat16 import pair_halves
 from trainer.kernels.base.native import Arguments, ceil_div, jit, share
 from trainer.kernels.base.op import op
 from trainer.kernels.base.threads import in_parallel, share_of_vectors, task_count
-from trainer.kernels.base.vectors import LANES, splat, stream, stream_to
 
 
 @jit
@@ -16,16 +15,11 @@ def _pair_part(shared: tuple, task: int, _: int) -> None:
     first, end = share(a.rows, task // across, down)
     start, stop = share_of_vectors(a.half, task % across, across)
     for row in range(first, end):
-        x = a.x + row * a.length
-        for i in range(start, stop, LANES):
-            left = min(a.length - a.half, stop) - i
-            high = stream(x + a.half + i, left) if left > 0 else splat(0.0)
-            stream_to(a.y + row * a.half + i, paired(stream(x + i, stop - i), high), stop - i)
+        pair_halves(a.y + row * a.half, a.x + row * a.length, a.length, a.half, start, stop)
 
 
 @op("x[rows length] -> y[rows half]", "half", lambda a: a.half <= a.length)
 def pair(a: Arguments) -> None:
-    """Where the second half is the shorter, zeros fill it up."""
     tasks = task_count(3 * a.rows * a.half, a.threads)
     down = max(min(tasks, a.rows), 1)
     in_parallel(_pair_part, down * ceil_div(tasks, down), a.threads, (a, down, ceil_div(tasks, down)))
