@@ -70,6 +70,30 @@ def test_adamw_on_kernels_decays_the_weights_that_keras_s_does():
     assert "update" in summary("run")["effective"]["kernels"]
 
 
+def language_model():
+    model = keras.Sequential([keras.Input((4, 3)), layers.Dense(900)])
+    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(True, ignore_class=7))
+    return model
+
+
+def test_a_loss_over_many_classes_runs_on_kernels_and_a_wrong_label_gets_tensorflow_s_error():
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(20, 4, 3)), random.integers(9, size=(20, 4))
+    arguments = {"x": x, "y": y, "sample_weight": random.random((20, 4)), "batch_size": 8, "epochs": 2}
+    assert_like_keras(language_model, lambda: arguments, [*KERNELS, "run_dir=run"])
+    assert "loss" in summary("run")["effective"]["kernels"]
+    y[3, 1] = 900
+    with pytest.raises(Exception, match="label value of 900"):
+        fit(language_model(), x, y, batch_size=10, overrides=KERNELS)
+
+
+def test_a_mixed_model_runs_on_kernels_in_a_plan_that_makes_it_float32():
+    model = keras.Sequential([keras.Input((8, 8, 3)), layers.Conv2D(3, 8, dtype="mixed_bfloat16"), layers.Flatten()])
+    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(True))
+    fit(model, *images(), overrides=[*KERNELS, "compile.precision=bfloat16_products", "run_dir=run"])
+    assert "convolution" in summary("run")["effective"]["kernels"]
+
+
 @dataclass
 class Scaled:
     factor: float

@@ -20,6 +20,7 @@ from trainer.compilation.rewrites.on_kernels.batch_norm import batch_norm, group
 from trainer.compilation.rewrites.on_kernels.convolution import Window, convolve
 from trainer.compilation.rewrites.on_kernels.dropout import dropout
 from trainer.compilation.rewrites.on_kernels.layer_norm import layer_norm
+from trainer.compilation.rewrites.on_kernels.loss import cross_entropy
 from trainer.compilation.rewrites.on_kernels.pooling import max_pool
 from trainer.compilation.rewrites.on_kernels.recurrent import recurrence
 from trainer.compilation.rewrites.on_kernels.resampling import average, spread
@@ -446,6 +447,37 @@ def test_attention(rows, lengths, heads, depth, width, mask_axes, causal, drops,
     assert_agree(lambda *inputs: attend(*inputs, weighting, None), reference, arrays, threads)
 
 
+@cases(6)
+@given(st.sampled_from([0, 3, 101]), st.sampled_from([16, 17, 70]), st.sampled_from([1, 3, 4]), thread_counts)
+def test_recurrence_in_bfloat16(rows, units, gates, threads):
+    x, kernel, h = normal((rows, 3, gates * units), (units, gates * units), (rows, units))
+    bias, count = np.zeros(gates * units, "float32"), 1 + (gates == 4)
+    assert_agree(
+        lambda x, kernel, h: recurrence(x, kernel, tf.constant(bias), None, [h] * count, True, None, True)[-1],
+        lambda x, kernel, h: recurred(x, kernel, 0.0, h, h, np.ones((rows, 3), bool))[-1],
+        [x, kernel / np.float32(units**0.5), h],
+        threads,
+        0.02,
+    )
+
+
+@cases(12)
+@given(st.sampled_from([0, 1, 40]), channels | st.just(20_001), st.sampled_from([0, 1000]), thread_counts)
+def test_cross_entropy(rows, classes, level, threads):
+    [logits], labels = normal((rows, 2, classes)), np.random.default_rng(0).integers(classes, size=(rows, 2))
+
+    def reference(logits):
+        return tf.reduce_logsumexp(logits, -1) - tf.gather(logits, labels, batch_dims=2)
+
+    assert_agree(lambda logits: cross_entropy(tf.constant(labels), logits), reference, [5 * logits + level], threads)
+
+
+@pytest.mark.parametrize("label", [-1, 3])
+def test_a_label_that_is_no_class_is_an_error(label):
+    with pytest.raises(tf.errors.InvalidArgumentError, match="TrainerCrossEntropy takes"):
+        bridge.op("loss", "cross_entropy")(tf.ones([2, 3]), [0, label])
+
+
 ONES = np.ones(9, "float32")
 SPREADING = {
     "convolution": (
@@ -456,6 +488,7 @@ SPREADING = {
     "batch norm": (lambda x: batch_norm(x, ONES, ONES, 0.1, None)[0], np.s_[..., 4]),
     "group norm": (lambda x: group_norm(x, ONES, ONES, 0.1, 3), np.s_[1, ..., 3:6]),
     "averaging": (lambda x: average(x, (2, 2), None), np.s_[1, 1, 1, 4]),
+    "loss": (lambda x: cross_entropy(tf.zeros([2, 6, 6], tf.int32), x), np.s_[1, 2, 3]),
     "layer norm": (lambda x: layer_norm(x, ONES, ONES, 0.1), np.s_[1, 2, 3]),
     "pooling": (lambda x: max_pool(x, (2, 2), (2, 2), "valid"), np.s_[1, 1, 1, 4]),
     "gelu": (lambda x: activate(x, keras.activations.gelu), np.s_[1, 2, 3, 4]),

@@ -14,6 +14,7 @@ import tensorflow as tf
 from trainer.aliases import Nest
 from trainer.compilation import blockers, control_flow, draws, precision, rewrites
 from trainer.compilation.plan import Plan, Reach
+from trainer.compilation.rewrites.on_kernels import loss
 from trainer.devices import HOST, Devices, cudnn
 from trainer.internals import keras_private, tf_private
 from trainer.internals.patching import patched
@@ -74,6 +75,8 @@ class Compiler:
                     stack.enter_context(patched(layer, call=functools.partial(_with_wide_ids, layer.call)))
             checked = [one for one in self.substitutes() if one.key not in self._unfit]
             stack.enter_context(rewrites.applied(checked, rewritten or self._rewritten))
+            if plan.kernels:
+                stack.enter_context(loss.applied())
             stack.enter_context(bridge.recording(self.kernels))
             stack.callback(keras_private.forget_losses, model)
             yield

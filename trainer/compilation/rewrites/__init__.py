@@ -78,7 +78,7 @@ def fitting(model: keras.Model, target: Target) -> tuple[str, ...]:
 def kernel_families(names: tuple[str, ...]) -> list[str]:
     """That a plan with these rewrites may use."""
     families = [family for one in ALL if one.name in names for family in one.kernels]
-    return list(dict.fromkeys([*families, "update"])) if families else []
+    return list(dict.fromkeys([*families, "loss", "update"])) if families else []
 
 
 @dataclass(frozen=True)

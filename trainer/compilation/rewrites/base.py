@@ -24,6 +24,7 @@ class Target:
     bfloat16_products: bool = False
     float32_draws: bool = False  # the plan lowers a float32 model, whose random draws must stay what they were
     kernels: bool = False  # our own may run
+    all_float32: bool = False  # the plan makes every layer that, whatever its own policy
 
     def has_kernel_for(self, x: Nest) -> bool:
         is_float32 = self.kernels and isinstance(x, tf.Tensor) and x.dtype == tf.float32
@@ -38,7 +39,10 @@ class Target:
         # XLA would compile each region anew for every length of a sequence.
         regions = plan.has_regions and steady_shapes
         bfloat16_products = plan.precision is Precision.BFLOAT16_PRODUCTS
-        return Target(device, plan.model_in_xla, regions, bfloat16_products, kernels=plan.kernels)
+        all_float32 = plan.precision is not None and plan.precision.policy == "float32"
+        return Target(
+            device, plan.model_in_xla, regions, bfloat16_products, kernels=plan.kernels, all_float32=all_float32
+        )
 
 
 def has_steady_shapes(batch_spec: Nest) -> bool:
@@ -63,7 +67,7 @@ class Rewrite:
 
 def without_kernels(layer: keras.Layer, target: Target) -> str | None:
     """Why a rewrite that has no other form leaves a layer alone."""
-    if layer.compute_dtype != "float32":
+    if layer.compute_dtype != "float32" and not target.all_float32:
         return "its kernel is for float32"
     return None if target.kernels else "it needs compile.kernels"
 
