@@ -1,6 +1,8 @@
 """How kernels are compiled, cached, and run side by side."""
 
+import os
 import shutil
+import signal
 import struct
 import subprocess
 import sys
@@ -73,6 +75,15 @@ def test_the_cache_serves_later_processes_and_a_damaged_file_is_compiled_again()
     assert later.has([]) and not later.has(["activation"])
     later.wait_for(["activation"])
     assert Library(Machine.host(), Path()).has(["activation"])
+
+
+def test_compiling_can_be_paused_and_goes_on_for_whoever_waits():
+    kernels = Library(Machine.host(), Path())
+    assert not kernels.is_ready([])
+    kernels.pause(True)
+    assert os.waitid(os.P_PID, kernels._builder.pid, os.WSTOPPED).si_status == signal.SIGSTOP
+    kernels.wait_for([])
+    assert kernels.has([])
 
 
 def test_a_cache_that_cannot_be_written_costs_time_only():

@@ -165,6 +165,16 @@ def test_without_room_xla_waits_for_kernels_and_is_tried_if_they_leave_it_much(c
     assert list(dict.fromkeys(tried)) == order
 
 
+def test_compiling_is_paused_while_plans_are_timed_against_each_other(clock, monkeypatch):
+    paused, trained = [], []
+    monkeypatch.setattr(bridge, "pause_compiling", paused.append)
+    note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: trained.append((clock.ran[-1], paused[-1])))
+    clock.ms[None] = 20.0
+    found = tuned(classifier(), ["compile.rewrites=false"], callbacks=[note])
+    assert not found.leader.plan.jit_compile and not paused[-1] and not trained[-1][1]
+    assert {is_paused for plan, is_paused in trained if plan.jit_compile} == {True}
+
+
 def test_a_block_says_how_long_kernels_ran(monkeypatch):
     blocks = []
     monkeypatch.setattr(Tuner, "observe", lambda _, program, block, short: blocks.append((program.plan.kernels, block)))

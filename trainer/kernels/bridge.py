@@ -58,6 +58,11 @@ def library() -> Library:
     return Library(Machine.host(), _cache or cache_folder(None))
 
 
+def pause_compiling(paused: bool) -> None:
+    if library.cache_info().currsize:
+        library().pause(paused)
+
+
 def threads() -> int:
     return min(tf.config.threading.get_intra_op_parallelism_threads() or hardware.cores(), hardware.cores())
 

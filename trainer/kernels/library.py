@@ -6,6 +6,7 @@ import hashlib
 import importlib.metadata
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -69,7 +70,13 @@ class Library:
     def wait_for(self, families: Iterable[str]) -> None:
         families = list(families)
         while not self.is_ready(families, niceness=0) and self._builder:
+            self.pause(False)
             self._builder.wait()
+
+    def pause(self, paused: bool) -> None:
+        """The compiling, if any goes on."""
+        if self._builder:
+            self._builder.send_signal(signal.SIGSTOP if paused else signal.SIGCONT)
 
     def load(self, family: str) -> list[Signature]:
         import llvmlite.binding as llvm
@@ -117,6 +124,7 @@ class Library:
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,
+            process_group=0,  # so that Linux ends it, should we be killed while it is paused
         )
         atexit.register(builder.kill)
         with suppress(OSError):

@@ -80,6 +80,8 @@ class Tuner(Planner):
         if training and not feed.next_is_short:
             self._settle_or_open_a_duel(reader)
             duel = self.standings.duel
+            # At any priority, it would slow some plans by half and others hardly at all.
+            bridge.pause_compiling(duel is not None)
             if duel and (program := self.session.program(duel.plan, feed)).is_warm(reader):
                 return program
         program = self.session.program(self.plan, feed, training)
@@ -116,6 +118,7 @@ class Tuner(Planner):
 
     def close(self, stopped_early: bool) -> None:
         standings = self.standings
+        bridge.pause_compiling(False)
         if standings.duel and standings.duel.winner:
             self._settle(standings.duel)
         standings.passed += time.monotonic() - self._began
