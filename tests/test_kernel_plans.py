@@ -15,6 +15,7 @@ from support import *
 from trainer.errors import BadInput
 from trainer.kernels import bridge
 from trainer.kernels.library import BuildFailed, Library
+from trainer.tuning import standings
 from trainer.tuning.tuner import Tuner
 
 KERNELS = [*GRAPH, "compile.kernels=true"]
@@ -153,11 +154,20 @@ def test_auto_trains_on_stock_ops_until_kernels_are_compiled_and_the_next_run_st
 
 
 @pytest.mark.parametrize(
-    ("megabytes", "share", "order"),
-    [(500, 0.9, ["kernels"]), (500, 0.5, ["kernels", "xla"]), (1400, 0.9, ["xla", "kernels"])],
-    ids=["needless", "likely to win", "room"],
+    ("megabytes", "share", "is_tiny", "order"),
+    [
+        (900, 0.9, False, ["kernels"]),
+        (900, 0.5, False, ["kernels", "xla"]),
+        (1400, 0.9, False, ["xla", "kernels"]),
+        (900, 0.9, True, ["xla", "kernels"]),
+    ],
+    ids=["needless", "likely to win", "room", "tiny"],
 )
-def test_without_room_xla_waits_for_kernels_and_is_tried_if_they_leave_it_much(compiling, megabytes, share, order):
+def test_without_room_xla_waits_for_kernels_and_is_tried_if_they_leave_it_much(
+    compiling, monkeypatch, megabytes, share, is_tiny, order
+):
+    if not is_tiny:
+        monkeypatch.setattr(standings, "TINY_STEP_FLOPS", 0)
     compiling.asks_until_kernels, compiling.kernel_share = 2, share
     compiling.peaks = itertools.repeat(megabytes * 2**20)
     found = tuned(classifier(), epochs=80)
@@ -168,7 +178,9 @@ def test_without_room_xla_waits_for_kernels_and_is_tried_if_they_leave_it_much(c
 def test_compiling_is_paused_while_plans_are_timed_against_each_other(clock, monkeypatch):
     paused, trained = [], []
     monkeypatch.setattr(bridge, "pause_compiling", paused.append)
-    note = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: trained.append((clock.ran[-1], paused[-1])))
+    note = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda *_, logs: trained.append((clock.ran[-1], paused[-1]))
+    )
     clock.ms[None] = 20.0
     found = tuned(classifier(), ["compile.rewrites=false"], callbacks=[note])
     assert not found.leader.plan.jit_compile and not paused[-1] and not trained[-1][1]

@@ -20,7 +20,8 @@ def open_standings(config: Config, ready: Prepared, resumed: Record | None, will
     """`resumed` is the plan in a checkpoint of the same config."""
     space = ready.plans(config.compile)
     cheapest, side_effect = space.cheapest_to_start(), ready.situation.hazards.side_effect
-    standings = Standings(Trial(cheapest[0]), cheapest[0], "guessed", weights=ready.situation.weights)
+    weights, flops = ready.situation.weights, ready.situation.flops_per_step
+    standings = Standings(Trial(cheapest[0]), cheapest[0], "guessed", weights=weights, flops=flops)
     candidates = dict.fromkeys(cheapest, "guessed")
     if len(space.every()) == 1:
         candidates, standings.closed = {cheapest[0]: "pinned"}, "The plan is pinned."

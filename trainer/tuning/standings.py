@@ -13,6 +13,8 @@ MEMORY_SHARE = 0.2  # of the peak without tuning
 LARGE = 1500 * 2**20  # a peak below which loading XLA is over that share
 XLA_BYTES = 450 * 2**20  # the most that one plan with XLA added, on the benchmark's large models
 XLA_LOADING_BYTES, XLA_BYTES_PER_WEIGHT = 150 * 2**20, 3 * 2**20  # what the first adds to a small model
+KERNELS_BYTES = 100 * 2**20  # that loading LLVM and a plan with kernels add
+TINY_STEP_FLOPS = 1e8  # below which starting each op costs so much that XLA's one program is likely to win
 KERNEL_BOUND = 0.75  # of a step in our kernels, beyond which XLA has little left to speed up
 LATER_RISE = 0.25  # of a small model's peak by a further plan with XLA, against the first, which also loads XLA
 
@@ -35,6 +37,7 @@ class Standings:
     peaks: list[float] = field(default_factory=list)  # of the process's memory, before any trial and after each
     peak_with_xla: float | None = None  # after the first trial of a plan with XLA
     weights: int = 0  # of the model, which the memory of compiling goes by
+    flops: float = 0.0  # of a step
     kernel_shares: dict[Plan, float] = field(default_factory=dict)  # of the time of each plan's latest block
     duel: Duel | None = None
     # By whether it is training: the seconds of short batches, or of validation, that the plainest plan has run.
@@ -45,9 +48,13 @@ class Standings:
     def can_afford(self, seconds: float, passed_now: float) -> bool:
         return self.spent + seconds <= BUDGET_SHARE * (self.passed + passed_now)
 
-    def has_room_for_xla(self) -> bool:
+    def xla_may_go_first(self) -> bool:
+        """Before the kernels have shown how much they leave it to gain."""
+        return self.flops < TINY_STEP_FLOPS or self._has_room_for_xla()
+
+    def _has_room_for_xla(self) -> bool:
         first_rise = min(XLA_LOADING_BYTES + self.weights * XLA_BYTES_PER_WEIGHT, XLA_BYTES)
-        return self.peaks[-1] + first_rise <= (1 + MEMORY_SHARE) * self.peaks[0]
+        return self.peaks[-1] + first_rise + KERNELS_BYTES <= (1 + MEMORY_SHARE) * self.peaks[0]
 
     def has_room_for(self, plan: Plan) -> bool:
         """Whether the peak is likely to stay within its share. TensorFlow never frees all that a plan has taken."""
@@ -60,9 +67,11 @@ class Standings:
         # XLA may be over the share by itself. It is then tried only where it is likely to win, and so to be needed.
         if not plan.jit_compile:
             return True
+        is_kernel_bound = self.kernel_shares.get(self.leader.plan, 0.0) >= KERNEL_BOUND
+        if is_kernel_bound and self.flops >= TINY_STEP_FLOPS and not plan.precision:
+            return self._has_room_for_xla()
         if self.peak_with_xla is None:
-            is_likely = plan.precision or self.kernel_shares.get(self.leader.plan, 0.0) < KERNEL_BOUND
-            return bool(is_likely) or self.has_room_for_xla()
+            return True
         return self.peaks[-1] + LATER_RISE * max(rises) <= (1 + MEMORY_SHARE) * self.peak_with_xla
 
     @property

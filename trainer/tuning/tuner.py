@@ -163,7 +163,7 @@ class Tuner(Planner):
             if not plan.kernels or (is_ready := self._has_kernels(plan)):
                 return plan
             # Other plans have their turn meanwhile, unless they would take memory that the kernels may make needless.
-            if is_ready is not None and standings.peaks and not standings.has_room_for_xla():
+            if is_ready is not None and standings.peaks and not standings.xla_may_go_first():
                 break
         return None
 
