@@ -6,6 +6,7 @@ import signal
 import struct
 import subprocess
 import sys
+import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -80,10 +81,12 @@ def test_the_cache_serves_later_processes_and_a_damaged_file_is_compiled_again()
 def test_compiling_can_be_paused_and_goes_on_for_whoever_waits():
     kernels = Library(Machine.host(), Path())
     assert not kernels.is_ready([])
+    while not kernels.compiling_seconds():
+        time.sleep(0.01)
     kernels.pause(True)
     assert os.waitid(os.P_PID, kernels._builder.pid, os.WSTOPPED).si_status == signal.SIGSTOP
     kernels.wait_for([])
-    assert kernels.has([])
+    assert kernels.has([]) and not kernels.compiling_seconds()
 
 
 def test_a_cache_that_cannot_be_written_costs_time_only():

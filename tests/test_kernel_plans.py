@@ -12,10 +12,14 @@ import tensorflow as tf
 from keras import layers
 from support import *
 
+from trainer.compilation.plan import Plan
+from trainer.devices import hardware
 from trainer.errors import BadInput
 from trainer.kernels import bridge
 from trainer.kernels.library import BuildFailed, Library
 from trainer.tuning import standings
+from trainer.tuning.kernel_pacing import KernelPacing
+from trainer.tuning.trials import Trial
 from trainer.tuning.tuner import Tuner
 
 KERNELS = [*GRAPH, "compile.kernels=true"]
@@ -139,6 +143,7 @@ def test_a_resumed_run_ends_with_the_same_bits_and_saves_plain_keras():
 def compiling(clock, monkeypatch):
     """Kernels are the fastest, and are ready once the tuner has asked so many times."""
     clock.by_plan, clock.asks_until_kernels = lambda plan: 0.1 if plan.kernels else 1, 0
+    monkeypatch.setattr(Library, "has", lambda *_: clock.asks_until_kernels < 0)
     return clock
 
 
@@ -187,6 +192,17 @@ def test_compiling_is_paused_while_plans_are_timed_against_each_other(clock, mon
     assert {is_paused for plan, is_paused in trained if plan.jit_compile} == {True}
 
 
+def test_compiling_gets_what_challengers_leave_of_a_tenth_of_the_time(monkeypatch):
+    paused, used = [], iter([50.0, 58.0, 60.0, 60.0])
+    monkeypatch.setattr(bridge, "pause_compiling", paused.append)
+    monkeypatch.setattr(bridge, "compiling_seconds", lambda: next(used))
+    monkeypatch.setattr(hardware, "cores", lambda: 2)
+    pacing = KernelPacing(standings.Standings(Trial(Plan()), Plan(), "guessed", spent=1.0))
+    for passed in (51, 59, 61):
+        pacing.before_block(passed)
+    assert paused == [False, True, False]
+
+
 def test_a_block_says_how_long_kernels_ran(monkeypatch):
     blocks = []
     monkeypatch.setattr(Tuner, "observe", lambda _, program, block, short: blocks.append((program.plan.kernels, block)))
@@ -202,7 +218,6 @@ def test_a_run_does_not_wait_for_the_kernels_of_a_remembered_plan(compiling, mon
     tuned(classifier(), epochs=80)
     compiling.ran.clear()
     compiling.asks_until_kernels = np.inf
-    monkeypatch.setattr(Library, "has", lambda *_: False)
     tuned(classifier(), epochs=80)
     assert not any(plan.kernels for plan in compiling.ran)
 

@@ -63,6 +63,10 @@ def pause_compiling(paused: bool) -> None:
         library().pause(paused)
 
 
+def compiling_seconds() -> float:
+    return library().compiling_seconds() if library.cache_info().currsize else 0.0
+
+
 def threads() -> int:
     return min(tf.config.threading.get_intra_op_parallelism_threads() or hardware.cores(), hardware.cores())
 

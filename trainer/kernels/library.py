@@ -17,6 +17,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from trainer.kernels.machine import Machine
 from trainer.kernels.signature import Signature
 
@@ -77,6 +79,12 @@ class Library:
         """The compiling, if any goes on."""
         if self._builder:
             self._builder.send_signal(signal.SIGSTOP if paused else signal.SIGCONT)
+
+    def compiling_seconds(self) -> float:
+        """Of processor time, that the compiling which goes on has taken."""
+        if not self._builder or self._builder.poll() is not None:
+            return 0.0
+        return sum(psutil.Process(self._builder.pid).cpu_times()[:2])
 
     def load(self, family: str) -> list[Signature]:
         import llvmlite.binding as llvm

@@ -32,6 +32,7 @@ class Standings:
     pays_after: float = 0.0
     passed: float = 0.0  # seconds, in earlier calls
     spent: float = 0.0
+    compiling: float = 0.0  # seconds that steps have lost to the compiling of kernels, at most
     opening_seconds: float = 0.0  # of checking and compiling the plan that the run started on
     steps: int = 0
     peaks: list[float] = field(default_factory=list)  # of the process's memory, before any trial and after each

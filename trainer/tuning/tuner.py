@@ -21,6 +21,7 @@ from trainer.kernels.library import BuildFailed
 from trainer.tuning import cache
 from trainer.tuning.checking import Checker
 from trainer.tuning.duel import Duel
+from trainer.tuning.kernel_pacing import KernelPacing
 from trainer.tuning.layer_check import check_layers
 from trainer.tuning.opening import left_as_written, open_standings
 from trainer.tuning.standings import Standings
@@ -61,7 +62,7 @@ class Tuner(Planner):
             kept[name] = self.standings
         super().__init__(ready.session, self.standings.leader.plan)
         self.on_change: Callable[[str], None] = lambda line: None
-        self._checker = Checker(ready)
+        self._checker, self._pacing = Checker(ready), KernelPacing(self.standings)
         self._queue: list[Plan] | None = None
         self._steps = 0
 
@@ -79,9 +80,8 @@ class Tuner(Planner):
     def program_for(self, feed: Feed, reader: Reader, training: bool) -> Program:
         if training and not feed.next_is_short:
             self._settle_or_open_a_duel(reader)
+            self._pacing.before_block(time.monotonic() - self._began)
             duel = self.standings.duel
-            # At any priority, it would slow some plans by half and others hardly at all.
-            bridge.pause_compiling(duel is not None)
             if duel and (program := self.session.program(duel.plan, feed)).is_warm(reader):
                 return program
         program = self.session.program(self.plan, feed, training)
@@ -118,7 +118,7 @@ class Tuner(Planner):
 
     def close(self, stopped_early: bool) -> None:
         standings = self.standings
-        bridge.pause_compiling(False)
+        self._pacing.close()
         if standings.duel and standings.duel.winner:
             self._settle(standings.duel)
         standings.passed += time.monotonic() - self._began
