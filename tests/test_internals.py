@@ -64,9 +64,18 @@ def test_what_a_model_holds():
         assert inner(tf.ones((1, 2))).dtype == tf.bfloat16
 
 
-def test_the_attention_core_has_the_arguments_that_its_rewrite_takes():
-    theirs = inspect.signature(getattr(layers.MultiHeadAttention, keras_private.ATTENTION_CORE)).parameters
-    assert list(theirs)[1:] == list(inspect.signature(attention.core).parameters)[3:]
+@pytest.mark.parametrize("kind", attention.KINDS)
+def test_the_attention_core_has_the_arguments_that_its_rewrite_reads(kind):
+    theirs = set(inspect.signature(getattr(kind, keras_private.ATTENTION_CORE)).parameters)
+    scores = {"return_attention_scores"} if kind is layers.MultiHeadAttention else set()
+    assert theirs == {"self", "query", "key", "value", "attention_mask", "training", "use_causal_mask"} | scores
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_grouped_attention_notes_whether_its_scores_are_wanted(asked):
+    layer = layers.GroupQueryAttention(2, 2, 1)
+    layer(tf.ones([1, 3, 4]), tf.ones([1, 3, 4]), return_attention_scores=asked)
+    assert keras_private.wants_attention_scores(layer, {}) == asked
 
 
 def test_tensorflow_s_state():
