@@ -16,6 +16,7 @@ from trainer.kernels.ops.winograd.tiles import (
     corner,
     load_four,
     next_corner,
+    own_scratch,
     plane_size,
     row_size,
     scratch_size,
@@ -67,9 +68,7 @@ def _sum_tiles(a: Arguments, part: int, thread: int) -> None:
     """A part's sums are the planes of the filter, and then the bias."""
     first, end = share(tile_count(a), part, a.parts)
     narrow, wide, sums, size = plane_size(a.c), plane_size(a.k), a.sums + part * a.part_size, a.c * a.k
-    inputs = a.scratch + thread * a.scratch_size
-    grads, zeros = inputs + PLANES * narrow, inputs + PLANES * (narrow + wide)
-    clear(zeros, max(a.c, a.k))
+    inputs, grads, zeros = own_scratch(a, thread)
     clear(sums, a.part_size)
     for chunk in range(ceil_div(end - first, TILES)):
         start, stop = first + chunk * TILES, min(first + (chunk + 1) * TILES, end)

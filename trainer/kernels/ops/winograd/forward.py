@@ -11,13 +11,14 @@ from trainer.kernels.base.product import (
     packed_size,
 )
 from trainer.kernels.base.threads import in_parallel, share_of_vectors, task_count
-from trainer.kernels.base.vectors import LANES, Vector, clear, load, splat, store, where
+from trainer.kernels.base.vectors import LANES, Vector, load, splat, store, where
 from trainer.kernels.ops.winograd.tiles import (
     PLANES,
     TILES,
     corner,
     load_four,
     next_corner,
+    own_scratch,
     plane_size,
     row_size,
     scratch_size,
@@ -93,10 +94,9 @@ def _write_outputs(a: Arguments, planes: Pointer, plane: int, start: int, stop: 
 def _convolve_tiles(a: Arguments, task: int, thread: int) -> None:
     start, stop = task * TILES, min((task + 1) * TILES, tile_count(a))
     narrow, wide = plane_size(a.c), plane_size(a.k)
-    inputs = a.scratch + thread * a.scratch_size
-    outputs, zeros, rows, batch = inputs + PLANES * narrow, inputs + PLANES * (narrow + wide), stack(TABLE), stack(3)
-    clear(zeros, a.c)
+    inputs, outputs, zeros = own_scratch(a, thread)
     transform_inputs(a, inputs, narrow, zeros, start, stop)
+    rows, batch = stack(TABLE), stack(3)  # which `matmul` would fill anew for each plane
     batch[0], batch[1], batch[2] = 0, 0, a.c
     for row in range(stop - start):
         rows[2 * row], rows[2 * row + 1] = row * row_size(a.c), row * row_size(a.k)

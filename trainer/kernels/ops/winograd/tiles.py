@@ -1,7 +1,7 @@
 """Where tiles and their planes lie, and the transform of the inputs."""
 
 from trainer.kernels.base.native import Arguments, Pointer, ceil_div, inline, jit
-from trainer.kernels.base.vectors import LANES, Vector, load, store
+from trainer.kernels.base.vectors import LANES, Vector, clear, load, store
 
 PLANES = 16
 TILES = 48  # at a time, which share one reading of the filter
@@ -46,6 +46,16 @@ def tile_count(a: Arguments) -> int:
 def scratch_size(a: Arguments) -> int:
     """The planes of both sides, and a pixel of zeros."""
     return ceil_div(PLANES * (plane_size(a.c) + plane_size(a.k)) + max(a.c, a.k), 16) * 16
+
+
+@inline
+def own_scratch(a: Arguments, thread: int) -> tuple[Pointer, Pointer, Pointer]:
+    """A thread's planes of inputs, its planes of outputs, and its pixel of zeros, which is cleared here."""
+    inputs = a.scratch + thread * a.scratch_size
+    outputs = inputs + PLANES * plane_size(a.c)
+    zeros = outputs + PLANES * plane_size(a.k)
+    clear(zeros, max(a.c, a.k))
+    return inputs, outputs, zeros
 
 
 @inline
