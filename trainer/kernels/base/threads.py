@@ -2,6 +2,9 @@
 
 The thread that TensorFlow runs an op on posts a job, and takes its tasks one by one. Workers that are free join in.
 It never waits for a worker to arrive, so a core that TensorFlow is using costs nothing but its help.
+
+A job's tasks are cut into ranges, and each core starts on the same range in every job. Tasks are numbered along their
+data, so a core mostly reads what it has written itself. Fetching from another core's cache can take 250 ns a line.
 """
 
 from llvmlite import ir
@@ -34,7 +37,8 @@ RUNNING_OPS, BUSY_TIME, BOARD_LENGTH = 9 * SLOT, 9 * SLOT + 1, 10 * SLOT
 ASLEEP, OWN_CORE, NEXT_WORKER, SEMAPHORE, WORKER_LENGTH = 0, 1, 2, 4, 16
 # A job is on the stack of the thread that posts it.
 FUNCTION, CLOSURE, TASKS, THREADS, CORE, NEXT_THREAD, FLOAT_MODE = range(7)
-NEXT_TASK, JOB_LENGTH = 32, 48
+MOST_RANGES, TAKEN = 32, 32  # how many tasks of each range are taken, a slot apart
+JOB_LENGTH = TAKEN + MOST_RANGES * SLOT
 
 MONOTONIC = 1
 
@@ -114,7 +118,7 @@ def _post(job: Pointer) -> Pointer:
     board = _board()
     # TensorFlow flushes tiny numbers to zero, and a task must give the same bits on any thread.
     _get_float_mode(job + FLOAT_MODE)
-    job[CORE], job[NEXT_THREAD] = _core(), 1
+    job[NEXT_THREAD] = 1
     for place in range(0, WORKERS, SLOT):
         if not _swap(board + place + OWNED, 1):
             _swap(board + place + JOB, address(job))
@@ -127,20 +131,32 @@ def _post(job: Pointer) -> Pointer:
     return pointer_at(0, types.int64)
 
 
+@inline
+def _ranges(job: Pointer) -> int:
+    return min(job[TASKS], job[THREADS], MOST_RANGES)
+
+
 @jit
-def _take_tasks(job: Pointer, thread: int) -> None:
-    task = _add(job + NEXT_TASK, 1)
-    while task < job[TASKS]:
-        _run_task(job[FUNCTION], job[CLOSURE], task, thread)
-        task = _add(job + NEXT_TASK, 1)
+def _take_tasks(job: Pointer, thread: int, core: int) -> None:
+    """Those of the core's own range, and then what is left of the others."""
+    function, closure, tasks, ranges = job[FUNCTION], job[CLOSURE], job[TASKS], _ranges(job)
+    for turn in range(ranges):
+        place = (core + turn) % ranges
+        (first, end), taken = share(tasks, place, ranges), job + TAKEN + place * SLOT
+        task = first + _add(taken, 1)
+        while task < end:
+            _run_task(function, closure, task, thread)
+            task = first + _add(taken, 1)
 
 
 @exported(types.void(*[types.int64] * 4))
 def run_job(function: int, closure: int, tasks: int, threads: int) -> None:
     job = stack(JOB_LENGTH)
-    job[FUNCTION], job[CLOSURE], job[TASKS], job[THREADS], job[NEXT_TASK] = function, closure, tasks, threads, 0
+    job[FUNCTION], job[CLOSURE], job[TASKS], job[THREADS], job[CORE] = function, closure, tasks, threads, _core()
+    for place in range(_ranges(job)):
+        job[TAKEN + place * SLOT] = 0
     slot = _post(job) if min(tasks, threads) > 1 else pointer_at(0, types.int64)
-    _take_tasks(job, 0)
+    _take_tasks(job, 0, job[CORE])
     if address(slot):
         _swap(slot + JOB, 0)
         while _peek(slot + VISITORS):
@@ -158,7 +174,7 @@ def _visit(slot: Pointer, core: int) -> bool:
         is_of_use = thread < job[THREADS]
         if is_of_use:
             _set_float_mode(job + FLOAT_MODE)
-            _take_tasks(job, thread)
+            _take_tasks(job, thread, _core())
             _swap(slot + JOB, 0)
     _add(slot + VISITORS, -1)
     return is_of_use
