@@ -14,6 +14,7 @@ from test_rewrites import assert_passes_the_layer_check, check, masked
 
 from trainer.compilation.compiler import Compiler
 from trainer.compilation.plan import Plan
+from trainer.compilation.rewrites.on_kernels.shortcuts import skip_fused_results
 from trainer.config.schema import REWRITES
 from trainer.engine.variables import preserved
 
@@ -29,6 +30,10 @@ LAYERS = {
     "strided 1d": ("direct_convolution", lambda: layers.Conv1D(3, 4, 2, "same", activation="softmax"), SEQUENCE),
     "depthwise": ("direct_convolution", lambda: layers.DepthwiseConv2D(3, 2, "same", activation="relu"), IMAGE),
     "depthwise 1d": ("direct_convolution", lambda: layers.DepthwiseConv1D(3), SEQUENCE),
+    "multiplier": ("direct_convolution", lambda: layers.DepthwiseConv2D(2, 2, depth_multiplier=3), IMAGE),
+    "separable multiplier": ("direct_convolution", lambda: layers.SeparableConv1D(5, 2, depth_multiplier=2), SEQUENCE),
+    "output padding": ("direct_convolution", lambda: layers.Conv2DTranspose(3, (3, 4), 3, "same", (2, 1)), IMAGE),
+    "output padding 1d": ("direct_convolution", lambda: layers.Conv1DTranspose(3, 2, 3, "valid", 1), SEQUENCE),
     "separable": ("direct_convolution", lambda: layers.SeparableConv2D(5, 3, padding="same"), IMAGE),
     "separable 1d": ("direct_convolution", lambda: layers.SeparableConv1D(5, 2, 2, activation="gelu"), SEQUENCE),
     "transposed": ("direct_convolution", lambda: layers.Conv2DTranspose(3, 4, 2, "same", activation="relu"), IMAGE),
@@ -49,9 +54,12 @@ LAYERS = {
     "group norm of rows": ("fused_group_norm", lambda: layers.GroupNormalization(2, scale=False), (3, 8)),
     "padding": ("direct_resampling", lambda: layers.ZeroPadding2D(((0, 1), (2, 3))), IMAGE),
     "upsampling": ("direct_resampling", lambda: layers.UpSampling2D((2, 3)), IMAGE),
+    "bilinear": ("direct_resampling", lambda: layers.UpSampling2D((2, 3), interpolation="bilinear"), IMAGE),
     "averaging": ("direct_resampling", lambda: layers.AveragePooling2D((2, 3)), IMAGE),
     "global averaging": ("direct_resampling", layers.GlobalAveragePooling2D, IMAGE),
     "relu6": ("fused_activation", lambda: layers.ReLU(6.0), IMAGE),
+    "leaky": ("fused_activation", lambda: layers.LeakyReLU(0.07), IMAGE),
+    "relu with a slope": ("fused_activation", lambda: layers.ReLU(negative_slope=3), IMAGE),
     "silu": ("fused_activation", lambda: layers.Activation("silu"), (3, 4)),
     "lstm": ("hoisted_recurrence", lambda: layers.LSTM(5), SEQUENCE),
     "gru": ("hoisted_recurrence", lambda: layers.GRU(5, return_sequences=True), SEQUENCE),
@@ -148,6 +156,7 @@ def ops_that_feed(outputs):
     [
         (lambda x, norm: layers.ReLU()(norm), 0),
         (lambda x, norm: layers.Activation("silu")(norm), 0),
+        (lambda x, norm: layers.LeakyReLU(0.1)(norm), 0),
         (lambda x, norm: layers.ReLU(6.0)(layers.Add()([x, norm])), 1),
         (lambda x, norm: layers.ReLU()(norm) * norm, 1),
         (lambda x, norm: layers.ReLU()(norm + keras.ops.mean(x, 0, keepdims=True)), 2),
@@ -156,7 +165,18 @@ def ops_that_feed(outputs):
         (lambda x, norm: layers.Dropout(0.4)(layers.Dense(3, "gelu")(norm)), 2),
         (lambda x, norm: layers.Dropout(0.4)(layers.Activation("silu")(norm)), 2),
     ],
-    ids=["relu", "silu", "residual", "used twice", "broadcast", "pooled", "group norm", "dropout", "norm and dropout"],
+    ids=[
+        "relu",
+        "silu",
+        "leaky",
+        "residual",
+        "used twice",
+        "broadcast",
+        "pooled",
+        "group norm",
+        "dropout",
+        "all three",
+    ],
 )
 def test_fused_layers_give_every_gradient_and_run_fewer_passes(body, activations):
     x, data = keras.Input(IMAGE[1:]), tf.constant(np.random.default_rng(0).normal(size=IMAGE), tf.float32)
@@ -174,6 +194,28 @@ def test_fused_layers_give_every_gradient_and_run_fewer_passes(body, activations
     for ours, theirs in zip(entry(data), expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
     assert ops_that_feed(entry.trace(data).outputs).count("Activation") == activations
+
+
+@pytest.mark.parametrize("rows", [(3, 3), (1, 3), (3, 1)], ids=["alike", "norm broadcast", "residual broadcast"])
+def test_a_residual_is_fused_whatever_the_batch_size_turns_out_to_be(rows):
+    x, shortcut = keras.Input(IMAGE[1:]), keras.Input(IMAGE[1:])
+    model = keras.Model([x, shortcut], layers.ReLU()(shortcut + layers.BatchNormalization()(x)))
+    data = [tf.random.stateless_normal((count, *IMAGE[1:]), (seed, 0)) for seed, count in enumerate(rows)]
+
+    def gradients(*data):
+        with tf.GradientTape() as tape:
+            tape.watch(data)
+            loss = tf.reduce_sum(tf.sin(model(list(data), training=True)))
+        found = [loss, *tape.gradient(loss, data)]
+        if not tf.executing_eagerly():
+            skip_fused_results(loss.graph)
+        return found
+
+    entry = Compiler(model, Plan(rewrites=REWRITES, kernels=True)).entry(gradients)
+    traced = entry.trace(*[tf.TensorSpec([None, *IMAGE[1:]])] * 2)
+    for ours, theirs in zip(traced(*data), gradients(*data), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+    assert ops_that_feed(traced.outputs) == ["Activation", "BatchNorm", "BatchNormGradient", "Moments"]
 
 
 def test_kernels_are_named_after_their_layer_in_both_passes():

@@ -23,7 +23,7 @@ from trainer.compilation.rewrites.on_kernels.layer_norm import layer_norm
 from trainer.compilation.rewrites.on_kernels.loss import cross_entropy
 from trainer.compilation.rewrites.on_kernels.pooling import max_pool
 from trainer.compilation.rewrites.on_kernels.recurrent import recurrence
-from trainer.compilation.rewrites.on_kernels.resampling import average, spread
+from trainer.compilation.rewrites.on_kernels.resampling import average, interpolate, spread
 from trainer.kernels import bridge
 
 yes_no, thread_counts = st.booleans(), st.sampled_from([1, 2, 7])
@@ -274,6 +274,22 @@ def test_padding_upsampling_and_averaging(rows, image, depth, block, vertical, h
     assert_agree(lambda x: average(x, block, None), averaged, arrays, threads)
 
 
+@cases(12)
+@given(st.integers(0, 3), pairs(1, 20), channels, pairs(1, 5), thread_counts)
+def test_bilinear_upsampling(rows, image, depth, block, threads):
+    def weights(size, factor):
+        centres = (np.arange(size * factor) + 0.5) / factor - 0.5
+        return np.stack([np.interp(centres, np.arange(size), row) for row in np.eye(size)])
+
+    down, across = map(weights, image, block, strict=True)
+    assert_agree(
+        lambda x: interpolate(x, block, None),
+        lambda x: tf.einsum("niwc,wj->nijc", tf.einsum("nhwc,hi->niwc", x, down), across),
+        normal((rows, *image, depth)),
+        threads,
+    )
+
+
 @cases(8)
 @given(st.integers(0, 4), pairs(1, 12), channels)
 def test_global_max_pooling_shares_a_tie(rows, image, depth):
@@ -302,7 +318,7 @@ def test_an_id_beyond_the_table_is_an_error():
 
 def adam_step(*variables, grad, **settings):
     op = bridge.op("update", "adam")
-    tf.function(lambda: op(*(one.handle for one in variables), grad, 0.01, 0.1, 0.001, 1e-7, 0.05, **settings))()
+    tf.function(lambda: op(*(one.handle for one in variables), grad, [0.01, 0.1, 0.001, 1e-7, 0.05], **settings))()
 
 
 @cases(8)
@@ -317,9 +333,9 @@ def test_adam_changes_its_variables_and_not_what_was_read_from_them(size, thread
     for variable, exact in zip(variables, expected, strict=True):
         np.testing.assert_allclose(variable[0], exact, rtol=1e-6, atol=1e-6)
     np.testing.assert_array_equal(read[0], weight)
-    scalars = [np.ones([], "float32")] * 5
+    inputs = [weight, mean, root**2, grad, np.ones(5, "float32")]
     for at_end in (False, True):
-        replay(bridge.op("update", "adam").signature, [weight, mean, root**2, grad, *scalars], [threads], [], at_end)
+        replay(bridge.op("update", "adam").signature, inputs, [threads], [], at_end)
 
 
 @pytest.mark.parametrize("other", [np.zeros(4, "float32"), np.zeros(3, "float16")], ids=["size", "type"])
@@ -527,6 +543,20 @@ def test_shapes_and_settings_that_do_not_fit_are_an_error_of_tensorflow_s(shapes
         bridge.op("convolution", "convolve")(*map(tf.zeros, shapes), **WINDOW | changed)
 
 
+def test_an_op_with_known_sizes_reads_past_reshapes_and_still_counts_the_elements():
+    def activated(x):
+        x.set_shape([2, 3])  # which nothing checks
+        return bridge.op("activation", "activation")(tf.reshape(x, [-1]), None, None, 1.0, activation=1)
+
+    traced = tf.function(activated).get_concrete_function(tf.TensorSpec(None))
+    [op] = [one for one in traced.graph.get_operations() if one.type == "TrainerActivation"]
+    assert op.inputs[0].op.type == "Placeholder"
+    assert traced(tf.range(-3.0, 3.0)).numpy().tolist() == [0, 0, 0, 0, 1, 2]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="TrainerActivation takes"):
+        op = bridge.op("activation", "activation")
+        op.raw(tf.ones([5]), tf.zeros([0]), tf.zeros([0], tf.bool), tf.ones([]), tf.constant([1, 1, 6], tf.int64))
+
+
 @cases(45)
 @given(st.data())
 def test_a_window_that_no_layer_would_ask_for_stays_inside_the_tensors(data):
@@ -537,6 +567,7 @@ def test_a_window_that_no_layer_would_ask_for_stays_inside_the_tensors(data):
                 ("convolution", "filter_gradient"),
                 ("winograd", "winograd"),
                 ("winograd", "winograd_filter_gradient"),
+                ("resampling", "interpolate"),
                 ("pooling", "max_pool"),
                 ("pooling", "max_pool_gradient"),
             ]

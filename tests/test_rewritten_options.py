@@ -69,6 +69,7 @@ CONSIDERED = {
     layers.UpSampling2D: "size data_format interpolation",
     layers.ZeroPadding2D: "padding data_format",
     layers.Activation: "activation",
+    layers.LeakyReLU: "negative_slope",
     layers.ReLU: "max_value negative_slope threshold",
 }
 for kinds, own, weights in [

@@ -35,7 +35,7 @@ def for_one_update(optimizer: keras.Optimizer, on_kernels: bool = False) -> Abst
     # Under a strategy, replicas are traced in threads that would take each other's patch away.
     if tf.executing_eagerly() or tf.distribute.has_strategy() or not _is_stock_adam(optimizer):
         return nullcontext()
-    as_written, shared = optimizer.update_step, dict[str, tf.Tensor]()
+    as_written, shared, packed = optimizer.update_step, dict[str, tf.Tensor](), dict[bool, tf.Tensor]()
     # Our kernel decays a weight in the same pass.
     decay = optimizer.weight_decay if on_kernels else None
 
@@ -50,10 +50,11 @@ def for_one_update(optimizer: keras.Optimizer, on_kernels: bool = False) -> Abst
         mean, square = keras_private.adam_moments(optimizer, variable)
         shared.update(shared or _scalars(optimizer, learning_rate))
         if on_kernels:
-            scalars = (shared["lr"], 1.0 - optimizer.beta_1, 1.0 - optimizer.beta_2, shared["epsilon"], lost)
-            bridge.op("update", "adam")(
-                variable.handle, mean.handle, square.handle, tf.reshape(gradient, [-1]), *scalars
-            )
+            if decays not in packed:
+                shares = (1.0 - optimizer.beta_1, 1.0 - optimizer.beta_2)
+                packed[decays] = tf.stack([shared["lr"], *shares, shared["epsilon"], lost])
+            handles = (variable.handle, mean.handle, square.handle)
+            bridge.op("update", "adam")(*handles, tf.reshape(gradient, [-1]), packed[decays])
         else:
             tf.raw_ops.ResourceApplyAdam(var=variable.handle, m=mean.handle, v=square.handle, grad=gradient, **shared)
         return None

@@ -56,7 +56,7 @@ class Update:
             gradients = [tf_private.xla_barrier(one) if isinstance(one, tf.Tensor) else one for one in gradients]
         # One sum per tensor is the cheapest test: an infinity or NaN anywhere survives it.
         guarded = [] if self._its_own_way and not self.scaled else gradients
-        sums = [self._sum(_values(one)) for one in (loss, *guarded, *statistics) if one is not None]
+        sums = self._sums([_values(one) for one in (loss, *guarded, *statistics) if one is not None])
         going = state.skipped_in_a_row < self.max_skips
         good = going & tf.math.is_finite(tf.add_n([tf.cast(total, tf.float32) for total in sums]))
         if (
@@ -72,10 +72,16 @@ class Update:
             self._adjust_scale(good, going)
         return self.count(good)
 
-    def _sum(self, x: tf.Tensor) -> tf.Tensor:
-        if self.on_kernels and x.dtype == tf.float32 and x.shape.rank != 0:
-            return bridge.op("update", "sum_all")(tf.reshape(x, [-1]))
-        return tf.reduce_sum(x)
+    def _sums(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        sums, vectors = [], []
+        for x in tensors:
+            if not (self.on_kernels and x.dtype == tf.float32 and x.shape.rank):
+                sums.append(tf.reduce_sum(x))
+            elif x.shape.rank == 1:
+                vectors.append(x)  # starting an op costs more than copying a bias
+            else:
+                sums.append(bridge.op("update", "sum_all")(tf.reshape(x, [-1])))
+        return [*sums, bridge.op("update", "sum_all")(tf.concat(vectors, 0))] if vectors else sums
 
     def _table_bytes(self, gradients: list[Gradient]) -> int:
         pairs = zip(gradients, self.state.model.trainable_weights, strict=True)

@@ -19,6 +19,7 @@ from tensorflow.python.framework import config as tf_config
 from tensorflow.python.framework import func_graph, ops, tensor_util
 from tensorflow.python.grappler import tf_optimizer
 from tensorflow.python.ops import gen_logging_ops, gen_stateless_random_ops_v2, handle_data_util
+from tensorflow.python.profiler import trace
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 from trainer.aliases import Nest
@@ -27,6 +28,7 @@ from trainer.internals.patching import patched
 determinism_enabled = tf_config.is_op_determinism_enabled
 disable_determinism = tf_config.disable_op_determinism
 tape_is_recording = record.could_possibly_record
+is_profiling = trace.enabled
 XSpace = xplane_pb2.XSpace
 HloProto = hlo_pb2.HloProto
 optimize_graph = tf_optimizer.OptimizeGraph
@@ -108,6 +110,11 @@ def custom_gradient(function: Callable) -> Callable:
     return differentiable
 
 
+def reroute(op: tf.Operation, place: int, tensor: tf.Tensor) -> None:
+    """Makes `tensor` that input of the op."""
+    op._update_input(place, tensor)
+
+
 def xla_barrier(tensor: tf.Tensor) -> tf.Tensor:
     """XLA computes `tensor` as written, and does not fold it into what reads it."""
     return tensor if tf.executing_eagerly() else gen_xla_ops.xla_optimization_barrier([tensor])[0]
@@ -172,6 +179,19 @@ def grappler_passes(passes: dict[str, bool]) -> Iterator[None]:
     config = session_config(passes)
     config.allow_soft_placement = tf.config.get_soft_device_placement()
     context.context().function_call_options = context.FunctionCallOptions(config_proto=config)
+    try:
+        yield
+    finally:
+        context.context().function_call_options = None
+
+
+@contextmanager
+def single_threaded_executor() -> Iterator[None]:
+    """`tf.experimental.function_executor_type` fails on a function with a loop, unless it is traced inside too."""
+    config = context.context().config
+    config.allow_soft_placement = tf.config.get_soft_device_placement()
+    config.experimental.executor_type = name = "SINGLE_THREADED_EXECUTOR"
+    context.context().function_call_options = context.FunctionCallOptions(name, config)
     try:
         yield
     finally:

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from trainer.config.environment import cache_folder
 from trainer.devices import hardware
-from trainer.kernels import layout
+from trainer.kernels import layout, static_shapes
 from trainer.kernels.library import TENSORFLOW_SYMBOLS, Library
 from trainer.kernels.machine import Machine
 from trainer.kernels.signature import Signature, Tensor
@@ -124,8 +124,8 @@ class Op:
         table = np.zeros(layout.HEADER + layout.TENSOR * len(signature.tensors), np.int64)
         table[[layout.MEASURE, layout.RUN]] = [library().address(f"{to}_{signature.name}") for to in ("measure", "run")]
         table[[layout.COPY, layout.MESSAGE]] = library().address("copy_tensor"), ctypes.addressof(self._message)
-        counts = [len(part) for part in (signature.inputs, signature.outputs, signature.settings)]
-        table[[layout.INPUTS, layout.OUTPUTS, layout.SETTINGS]] = counts
+        parts: list[list] = [signature.inputs, signature.outputs, signature.settings, signature.given_sizes]
+        table[[layout.INPUTS, layout.OUTPUTS, layout.SETTINGS, layout.GIVEN_SIZES]] = list(map(len, parts))
         for row, tensor in zip(table[layout.HEADER :].reshape(-1, layout.TENSOR), signature.tensors, strict=True):
             row[[layout.DTYPE, layout.ITEM_BYTES]] = _dtype(tensor).as_datatype_enum, _dtype(tensor).size
             row[[layout.OPTIONAL, layout.RANK]] = tensor.optional, len(tensor.axes)
@@ -152,19 +152,19 @@ class Op:
         signature, settings = self.signature, {"threads": threads()} | settings
         _start_workers()
         tensors = [
-            tf.zeros([0], one.dtype) if given is None else tf.convert_to_tensor(given, _dtype(one))
+            tf.constant([], one.dtype) if given is None else tf.convert_to_tensor(given, _dtype(one))
             for one, given in zip(signature.inputs, inputs, strict=True)
         ]
+        shapes = [None if given is None else tensor.shape for given, tensor in zip(inputs, tensors, strict=True)]
+        known, are_all_known = static_shapes.sizes(signature, shapes, settings)
         numbers = [settings[name] for name in signature.settings]
+        if are_all_known and not tf.executing_eagerly():
+            tensors = list(map(static_shapes.before_reshaping, tensors))
+            numbers = [known[name] for name in signature.given_sizes]
         numbers = [tf.cast(one, tf.int64) if tf.is_tensor(one) else int(one) for one in numbers]
         outputs = self.raw(*tensors, tf.convert_to_tensor(numbers, tf.int64))
-        known = {name: value for name, value in settings.items() if not tf.is_tensor(value)}
-        for one, given, tensor in zip(signature.inputs, inputs, tensors, strict=True):
-            if given is not None and not one.is_variable and tensor.shape.rank == len(one.axes):
-                known |= {axis: size for axis, size in zip(one.axes, tensor.shape, strict=True) if size is not None}
-        # The C API cannot infer a shape, and Grappler forgets one that is merely set.
         results = [
-            tf.ensure_shape(tensor, [known.get(axis) for axis in one.axes])
+            static_shapes.shaped(tensor, [known.get(axis) for axis in one.axes])
             for one, tensor in zip(signature.results, outputs, strict=False)
         ]
         return results[0] if len(results) == 1 else results

@@ -18,7 +18,7 @@ from trainer.engine import identity, probe
 from trainer.engine.prepared import Prepared
 from trainer.storage import files
 
-REVISION = 6  # raise it when the plans to try or the rewrites change
+REVISION = 7  # raise it when the plans to try or the rewrites change
 
 
 @dataclass

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from trainer.aliases import Nest
 from trainer.compilation.rewrites.base import Rewrite, Target, without_kernels
-from trainer.compilation.rewrites.on_kernels.activation import activate, kind_of
+from trainer.compilation.rewrites.on_kernels.activation import activate, kind_of, with_slope
 
 RELU_BY_MAXIMUM = {None: keras.activations.relu, 6: keras.activations.relu6}
 
@@ -15,11 +15,15 @@ RELU_BY_MAXIMUM = {None: keras.activations.relu, 6: keras.activations.relu6}
 def _function(layer: keras.Layer) -> Callable | None:
     if isinstance(layer, keras.layers.Activation):
         return layer.activation
-    return None if layer.negative_slope or layer.threshold else RELU_BY_MAXIMUM.get(layer.max_value)
+    if isinstance(layer, keras.layers.LeakyReLU):
+        return with_slope(layer.negative_slope)
+    if layer.negative_slope:
+        return None if layer.threshold or layer.max_value is not None else with_slope(layer.negative_slope)
+    return None if layer.threshold else RELU_BY_MAXIMUM.get(layer.max_value)
 
 
 def declines(layer: keras.Layer, target: Target) -> str | None:
-    return without_kernels(layer, target) if kind_of(_function(layer)) else "it is no ReLU, ReLU6, SiLU or GELU"
+    return without_kernels(layer, target) if kind_of(_function(layer)) else "it is no kind of ReLU, nor SiLU or GELU"
 
 
 def call(layer: keras.Layer, target: Target, original: Callable, inputs: tf.Tensor) -> Nest:
@@ -27,6 +31,5 @@ def call(layer: keras.Layer, target: Target, original: Callable, inputs: tf.Tens
     return activate(inputs, function) if function and target.has_kernel_for(inputs) else NotImplemented
 
 
-REWRITE = Rewrite(
-    "fused_activation", (keras.layers.Activation, keras.layers.ReLU), declines, call, kernels=("activation",)
-)
+KINDS = (keras.layers.Activation, keras.layers.ReLU, keras.layers.LeakyReLU)
+REWRITE = Rewrite("fused_activation", KINDS, declines, call, kernels=("activation",))

@@ -20,11 +20,11 @@ TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose)
 def declines(layer: keras.Layer, target: Target) -> str | None:
     if layer.data_format != "channels_last":
         return "its channels come first"
-    if getattr(layer, "depth_multiplier", 1) != 1:
-        return "it has a depth_multiplier"
-    if getattr(layer, "output_padding", None) is not None:
-        return "it has output_padding"
     return without_kernels(layer, target)
+
+
+def _each_channel_repeated(x: tf.Tensor, times: int) -> tf.Tensor:
+    return tf.reshape(tf.stack([x] * times, -1), [*keras.ops.shape(x)[:-1], x.shape[-1] * times])
 
 
 def call(layer: keras.Layer, target: Target, original: Callable, inputs: tf.Tensor) -> Nest:
@@ -33,17 +33,21 @@ def call(layer: keras.Layer, target: Target, original: Callable, inputs: tf.Tens
     x, missing = as_image(inputs), 2 - layer.rank
     strides, dilations = ((1,) * missing + tuple(steps) for steps in (layer.strides, layer.dilation_rate))
     window = Window(strides, dilations, layer.padding, isinstance(layer, TRANSPOSED), target.bfloat16_products)
+    if getattr(layer, "output_padding", None) is not None:
+        window = window._replace(output_padding=(0,) * missing + tuple(layer.output_padding))
 
     def filter_of(kernel: keras.Variable, depthwise: bool) -> tf.Tensor:
         shape = [1] * missing + list(kernel.shape)
-        return tf.reshape(kernel, [*shape[:2], 1, shape[2]] if depthwise else shape)
+        return tf.reshape(kernel, [*shape[:2], 1, shape[2] * shape[3]] if depthwise else shape)
 
     is_separable = isinstance(layer, SEPARABLE)
     filter = filter_of(
         layer.depthwise_kernel if is_separable else layer.kernel, isinstance(layer, DEPTHWISE + SEPARABLE)
     )
-    if any(isinstance(outputs, int) and outputs < 1 for outputs, *_ in window.axes(x, filter)):
+    if not window.is_possible(x, filter):
         return NotImplemented  # Keras says what is wrong
+    if (multiplier := getattr(layer, "depth_multiplier", 1)) > 1:
+        x = _each_channel_repeated(x, multiplier)
     if is_separable:
         x = convolve(x, filter, None, window)
         filter, window = filter_of(layer.pointwise_kernel, False), Window(bfloat16=window.bfloat16)

@@ -8,14 +8,14 @@ from keras import layers
 
 from trainer.aliases import Nest
 from trainer.compilation.rewrites.base import Rewrite, Target, without_kernels
-from trainer.compilation.rewrites.on_kernels.resampling import average, spread
+from trainer.compilation.rewrites.on_kernels.resampling import average, interpolate, spread
 
 
 def declines(layer: keras.Layer, target: Target) -> str | None:
     if layer.data_format != "channels_last":
         return "its channels come first"
-    if isinstance(layer, layers.UpSampling2D) and layer.interpolation != "nearest":
-        return "it interpolates"
+    if isinstance(layer, layers.UpSampling2D) and layer.interpolation not in ("nearest", "bilinear"):
+        return "its interpolation is neither nearest nor bilinear"
     if isinstance(layer, layers.AveragePooling2D) and (layer.strides != layer.pool_size or layer.padding != "valid"):
         return "its windows are padded, or do not lie side by side"
     return without_kernels(layer, target)
@@ -26,6 +26,8 @@ def call(layer: keras.Layer, target: Target, original: Callable, inputs: tf.Tens
         return NotImplemented
     if isinstance(layer, layers.ZeroPadding2D):
         return spread(inputs, (1, 1), layer.padding, original)
+    if isinstance(layer, layers.UpSampling2D) and layer.interpolation == "bilinear":
+        return interpolate(inputs, layer.size, original)
     if isinstance(layer, layers.UpSampling2D):
         return spread(inputs, layer.size, ((0, 0), (0, 0)), original)
     image = tuple(inputs.shape[1:3])

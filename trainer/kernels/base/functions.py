@@ -2,12 +2,13 @@
 
 import math
 
+import numpy as np
+
 from trainer.kernels.activation import Activation
 from trainer.kernels.base.native import inline
 from trainer.kernels.base.vectors import Vector, bits_as_exponent, splat, where
 
 _, RELU, RELU6, SILU, GELU = map(int, Activation)
-ACTIVATIONS = len(Activation)
 # Adding this rounds a float32 to a whole number, and leaves that number plus the exponent's bias in the lowest bits.
 ROUNDER = 1.5 * 2**23 + 127
 LN2_HIGH = 0.693359375  # short enough that its multiples are exact
@@ -57,6 +58,11 @@ def _normal_distribution(x: Vector) -> tuple[Vector, Vector]:
 
 
 @inline
+def _slope(leaky_relu: int) -> Vector:
+    return splat(np.int32(leaky_relu).view(np.float32))
+
+
+@inline
 def activate(x: Vector, activation: int) -> Vector:
     if activation == RELU:
         return where(x < 0.0, 0.0, x)
@@ -66,7 +72,7 @@ def activate(x: Vector, activation: int) -> Vector:
         return x * sigmoid(x)
     if activation == GELU:
         return x * _normal_distribution(x)[0]
-    return splat(x)
+    return where(x > 0.0, x, x * _slope(activation)) if activation else splat(x)
 
 
 @inline
@@ -82,4 +88,4 @@ def through_activation(grad: Vector, x: Vector, activation: int) -> Vector:
     if activation == GELU:
         cumulative, density = _normal_distribution(x)
         return grad * (cumulative + x * density)
-    return splat(grad)
+    return where(x > 0.0, grad, grad * _slope(activation)) if activation else splat(grad)

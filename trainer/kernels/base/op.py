@@ -18,6 +18,7 @@ from trainer.kernels.layout import (
     COPY,
     DTYPE,
     FLOAT32,
+    GIVEN_SIZES,
     HEADER,
     INPUTS,
     ITEM_BYTES,
@@ -83,8 +84,6 @@ def _call(_: Typed, function: Typed, slots: Typed) -> Typed:
 
 @jit
 def _read_settings(tensor: int, count: int, sizes: Pointer) -> bool:
-    if TF_NumDims(tensor) != 1 or TF_Dim(tensor, 0) != count:
-        return False
     values = pointer_at(TF_TensorData(tensor), types.int64)
     for i in range(count):
         sizes[i] = values[i]
@@ -94,9 +93,17 @@ def _read_settings(tensor: int, count: int, sizes: Pointer) -> bool:
 
 
 @jit
+def _has_elements(tensor: int, expected: Pointer, sizes: Pointer) -> bool:
+    count = 1.0  # which cannot overflow
+    for axis in range(expected[RANK]):
+        count *= sizes[expected[AXES + axis]]
+    return TF_TensorElementCount(tensor) == count
+
+
+@jit
 def _read_shape(tensor: int, expected: Pointer, sizes: Pointer) -> bool:
     is_variable = expected[DTYPE] == RESOURCE
-    if not tensor or (TF_TensorType(tensor) != FLOAT32 if is_variable else TF_NumDims(tensor) != expected[RANK]):
+    if not is_variable and TF_NumDims(tensor) != expected[RANK]:
         return False
     for axis in range(expected[RANK]):
         size, found = expected[AXES + axis], TF_TensorElementCount(tensor) if is_variable else TF_Dim(tensor, axis)
@@ -108,13 +115,20 @@ def _read_shape(tensor: int, expected: Pointer, sizes: Pointer) -> bool:
 
 @jit
 def _inputs_fit(op: Pointer, tensors: Pointer, slots: Pointer) -> bool:
-    sizes = slots + op[INPUTS] + op[OUTPUTS]
-    if not _read_settings(tensors[op[INPUTS]], op[SETTINGS], sizes):
+    """If the settings go on to give every size, an input may have any shape with the right number of elements."""
+    sizes, settings = slots + op[INPUTS] + op[OUTPUTS], tensors[op[INPUTS]]
+    count = TF_TensorElementCount(settings)
+    if count not in (op[SETTINGS], op[GIVEN_SIZES]) or not _read_settings(settings, count, sizes):
         return False
     for i in range(op[INPUTS]):
         expected, tensor = op + HEADER + i * TENSOR, tensors[i]
+        if not tensor or (expected[DTYPE] == RESOURCE and TF_TensorType(tensor) != FLOAT32):
+            return False
         is_left_out = expected[OPTIONAL] and TF_NumDims(tensor) == 1 and TF_Dim(tensor, 0) == 0
-        if not is_left_out and not _read_shape(tensor, expected, sizes):
+        fits = is_left_out or (
+            _has_elements(tensor, expected, sizes) if count > op[SETTINGS] else _read_shape(tensor, expected, sizes)
+        )
+        if not fits:
             return False
         slots[i] = 0 if is_left_out else TF_TensorData(tensor)
     return _call(op[MEASURE], slots) != 0

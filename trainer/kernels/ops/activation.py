@@ -1,6 +1,6 @@
 """An activation and the dropout after it, either of which may be missing, and their gradient."""
 
-from trainer.kernels.base.functions import ACTIVATIONS, activate, through_activation
+from trainer.kernels.base.functions import activate, through_activation
 from trainer.kernels.base.native import Arguments, address, jit
 from trainer.kernels.base.op import op
 from trainer.kernels.base.threads import in_parallel, share_of_vectors, task_count
@@ -21,7 +21,7 @@ def _apply(shared: tuple, task: int, _: int) -> None:
         stream_to(a.y + i, where(load_flags(a.kept + i, left), y * scale, 0.0) if address(a.kept) else y, left)
 
 
-@op("x[size] grad[size]? kept[size]?:bool scale[] -> y[size]", "activation", lambda a: a.activation < ACTIVATIONS)
+@op("x[size] grad[size]? kept[size]?:bool scale[] -> y[size]", "activation")
 def activation(a: Arguments) -> None:
     """With `grad`, the result is the gradient of `x`. `scale` is for the units that are `kept`."""
     tasks = task_count(3 * a.size, a.threads)

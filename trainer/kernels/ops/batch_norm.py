@@ -6,7 +6,7 @@ neighbouring channels shares its moments. The threads work on one set at a time.
 
 import math
 
-from trainer.kernels.base.functions import ACTIVATIONS, SILU, activate, through_activation
+from trainer.kernels.base.functions import GELU, SILU, activate, through_activation
 from trainer.kernels.base.native import Arguments, Pointer, address, ceil_div, inline, jit, share
 from trainer.kernels.base.op import op
 from trainer.kernels.base.threads import in_parallel, task_count
@@ -196,7 +196,7 @@ _write_outputs = _writing(_output)
 @op(
     f"{NORMALIZED} residual[sets rows c]? -> y[sets rows c] | table[table_rows width]",
     "activation",
-    lambda a: a.c > 0 and a.activation < ACTIVATIONS,
+    lambda a: a.c > 0,
     lambda a: (TABLE_ROWS, _width(a)),
 )
 def batch_norm(a: Arguments) -> None:
@@ -208,7 +208,7 @@ def batch_norm(a: Arguments) -> None:
 @inline
 def _is_stored(a: Arguments) -> bool:
     """The gradient through a costly activation waits in `y` for the second pass."""
-    return a.activation >= SILU
+    return SILU <= a.activation <= GELU
 
 
 @inline
@@ -240,7 +240,7 @@ _sum_weight_terms, _write_input_gradients = _summing(_weight_terms), _writing(_i
 @op(
     f"{NORMALIZED} grad[sets rows c] -> y[sets rows c] gamma_grad[c] beta_grad[c] | table[table_rows width] {SUMS}",
     "activation group from_batch",
-    lambda a: _has_groups(a) and a.activation < ACTIVATIONS,
+    lambda a: _has_groups(a),
     lambda a: (TABLE_ROWS, _width(a), _tasks(a), 2 * _width(a)),
 )
 def batch_norm_gradient(a: Arguments) -> None:

@@ -10,8 +10,8 @@ from trainer.kernels.base.vectors import LANES, add_all, clear, load, splat, sqr
 def _adam(shared: tuple, task: int, _: int) -> None:
     a, tasks = shared
     start, stop = share_of_vectors(a.size, task, tasks)
-    rate, mean_share, square_share = splat(a.rate[0]), splat(a.mean_share[0]), splat(a.square_share[0])
-    epsilon, decay = splat(a.epsilon[0]), splat(a.decay[0])
+    rate, mean_share, square_share = splat(a.scalars[0]), splat(a.scalars[1]), splat(a.scalars[2])
+    epsilon, decay = splat(a.scalars[3]), a.scalars[4]
     for i in range(start, stop, LANES):
         left = stop - i
         weight, grad = load(a.weight + i, left), load(a.grad + i, left)
@@ -20,16 +20,16 @@ def _adam(shared: tuple, task: int, _: int) -> None:
         store(a.mean + i, mean, left)
         store(a.square + i, square, left)
         # Without decay, an infinite weight must not become NaN.
-        weight = weight - weight * decay if a.decay[0] else weight
+        weight = weight - weight * decay if decay else weight
         store(a.weight + i, weight - mean * rate / (sqrt(square) + epsilon), left)
 
 
 @op(
-    "weight[size]:variable mean[size]:variable square[size]:variable grad[size]"
-    " rate[] mean_share[] square_share[] epsilon[] decay[] ->"
+    "weight[size]:variable mean[size]:variable square[size]:variable grad[size] scalars[count] ->",
+    requires=lambda a: a.count == 5,
 )
 def adam(a: Arguments) -> None:
-    """`rate` has the correction of the bias in it, and `decay` the learning rate. A share is 1 - beta."""
+    """The scalars: the rate with its correction of the bias, 1 - each beta, epsilon, and the decay times the rate."""
     tasks = task_count(7 * a.size, a.threads)
     in_parallel(_adam, tasks, a.threads, (a, tasks))
 

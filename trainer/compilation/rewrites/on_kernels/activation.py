@@ -1,5 +1,6 @@
 """An activation, alone or fused with the normalisation and residual sum before it, or the dropout after it."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,20 +11,23 @@ from trainer.compilation.rewrites.base import made_by, with_gradient
 from trainer.compilation.rewrites.on_kernels.origins import origin_of, remember
 from trainer.compilation.rewrites.on_kernels.shapes import shaped_like
 from trainer.kernels import bridge
-from trainer.kernels.activation import Activation
+from trainer.kernels.activation import Activation, leaky_relu
 
 KINDS = {
     keras.activations.relu: Activation.RELU,
     keras.activations.relu6: Activation.RELU6,
     keras.activations.silu: Activation.SILU,
     keras.activations.gelu: Activation.GELU,
+    keras.activations.leaky_relu: leaky_relu(0.2),
 }
+SLOPES = (1e-30, 1e30)  # that are positive in float32
 
 
 class Fusable(NamedTuple):
     """Of a tensor whose kernel can go on to add a residual, and to activate."""
 
-    compute: Callable[[tf.Tensor | None, Activation], tf.Tensor]
+    compute: Callable[[tf.Tensor | None, int], tf.Tensor | None]  # None for a residual that it cannot add
+    x: tf.Tensor  # what it was made from, which has its shape
 
 
 class ThroughActivation(NamedTuple):
@@ -31,14 +35,14 @@ class ThroughActivation(NamedTuple):
 
     x: tf.Tensor
     output_grad: tf.Tensor
-    kind: Activation
+    kind: int
 
 
 class Activated(NamedTuple):
     """Of an activation's output that the backward pass does not need."""
 
     x: tf.Tensor
-    kind: Activation
+    kind: int
 
 
 class Dropped(NamedTuple):
@@ -63,26 +67,31 @@ class ThroughDropout(NamedTuple):
     dropped: Dropped
 
 
-def elementwise(
-    x: tf.Tensor, kind: Activation, grad: tf.Tensor | None = None, dropped: Dropped | None = None
-) -> tf.Tensor:
+def elementwise(x: tf.Tensor, kind: int, grad: tf.Tensor | None = None, dropped: Dropped | None = None) -> tf.Tensor:
     """The activation of `x` and then dropout, or with `grad` the gradient of `x`."""
     kept, scale = Dropped.as_inputs(dropped)
     flat = [None if one is None else tf.reshape(one, [-1]) for one in (x, grad, kept)]
     return shaped_like(bridge.op("activation", "activation")(*flat, scale, activation=kind), x)
 
 
-def kind_of(function: Callable | None) -> Activation | None:
+def with_slope(slope: float) -> Callable:
+    return functools.partial(keras.activations.leaky_relu, negative_slope=slope)
+
+
+def kind_of(function: Callable | None) -> int | None:
     """By identity, since an activation of the user's need not be hashable."""
+    if isinstance(function, functools.partial) and function.func is keras.activations.leaky_relu:
+        slope = function.keywords.get("negative_slope")
+        return leaky_relu(slope) if isinstance(slope, float | int) and SLOPES[0] < slope < SLOPES[1] else None
     return next((kind for known, kind in KINDS.items() if known is function), None)
 
 
 def activate(x: tf.Tensor, function: Callable) -> tf.Tensor:
-    """Any other function than those of `KINDS` is applied as it is."""
+    """A function that is of no known kind is applied as it is."""
     if (kind := kind_of(function)) is None:
         return function(x)
     # These have the same slope at their output as at their input, which then need not be stored.
-    is_rectifier = kind in (Activation.RELU, Activation.RELU6)
+    is_rectifier = kind not in (Activation.SILU, Activation.GELU)
     fused = _fused(x, kind, is_rectifier)
 
     def forward(given: tf.Tensor) -> tuple:
@@ -97,14 +106,13 @@ def activate(x: tf.Tensor, function: Callable) -> tf.Tensor:
     return remember(y, Activated(tf.stop_gradient(x), kind)) if fused is None and not is_rectifier else y
 
 
-def _fused(x: tf.Tensor, kind: Activation, may_add: bool) -> tf.Tensor | None:
+def _fused(x: tf.Tensor, kind: int, may_add: bool) -> tf.Tensor | None:
     if origin := origin_of(x, Fusable):
         return origin.compute(None, kind)
     if not (may_add and made_by(x, "AddV2")):
         return None
     first, second = x.op.inputs
-    # A size that is not known could be a 1 that is broadcast.
-    if first.shape.is_fully_defined() and first.shape == second.shape:
+    if first.shape == second.shape:
         for own, residual in ((first, second), (second, first)):
             if origin := origin_of(own, Fusable):
                 return origin.compute(tf.stop_gradient(residual), kind)

@@ -37,12 +37,24 @@ def _normalize(
     mean, variance = map(tf.stop_gradient, moving) if moving else bridge.op("batch_norm", "moments")(sets, group=group)
     given = (sets, mean, variance, tf.stop_gradient(gamma), tf.stop_gradient(beta), epsilon)
 
-    def compute(residual: tf.Tensor | None, activation: Activation) -> tf.Tensor:
-        residual = None if residual is None else tf.reshape(residual, shape)
-        return shaped_like(bridge.op("batch_norm", "batch_norm")(*given, residual, activation=activation), x)
+    def compute(residual: tf.Tensor | None, activation: int) -> tf.Tensor | None:
+        own = x
+        if residual is not None and not x.shape.is_fully_defined():
+            if not (isinstance(shape[0], int) and shape[0] == 1):
+                return None
+            # A size that is not known could be a 1 that is broadcast. Where none is, this copies nothing.
+            whole = tf.broadcast_dynamic_shape(tf.shape(x), tf.shape(residual))
+            own, residual = (
+                tf.ensure_shape(tf.broadcast_to(one, whole), x.shape) for one in (tf.stop_gradient(x), residual)
+            )
+        rows = sets if own is x else tf.reshape(own, [1, -1, shape[2]])
+        residual = None if residual is None else shaped_like(residual, rows)
+        return shaped_like(
+            bridge.op("batch_norm", "batch_norm")(rows, *given[1:], residual, activation=activation), own
+        )
 
     def backward(_x: tf.Tensor, _gamma: tf.Tensor, _beta: tf.Tensor, grad: tf.Tensor) -> tuple:
-        activation, origin = Activation.NONE, origin_of(grad, ThroughActivation)
+        activation, origin = int(Activation.NONE), origin_of(grad, ThroughActivation)
         if origin and origin.x is outputs:
             grad, activation = origin.output_grad, origin.kind
         op, settings = bridge.op("batch_norm", "batch_norm_gradient"), {"group": group, "from_batch": not moving}
@@ -58,4 +70,4 @@ def _normalize(
         return shaped_like(tf.nn.batch_normalization(grouped, *moments, by_group(beta), by_group(gamma), epsilon), x)
 
     outputs = with_gradient(lambda *_: (compute(None, Activation.NONE), ()), backward, plain, x, gamma, beta)
-    return remember(outputs, Fusable(compute)), (mean, variance)
+    return remember(outputs, Fusable(compute, x)), (mean, variance)

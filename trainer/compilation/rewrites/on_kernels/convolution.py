@@ -27,6 +27,7 @@ class Window(NamedTuple):
     padding: str = "valid"
     transposed: bool = False
     bfloat16: bool = False  # products may round their factors to it
+    output_padding: tuple[int, ...] | None = None
 
     def axes(self, x: tf.Tensor, filter: tf.Tensor) -> list[tuple[Size, Size, Size]]:
         """For the height and the width: the outputs, and the padding before and after."""
@@ -34,10 +35,24 @@ class Window(NamedTuple):
         for axis, (stride, dilation) in enumerate(zip(self.strides, self.dilations, strict=True)):
             size, reach = keras.ops.shape(x)[axis + 1], (filter.shape[axis] - 1) * dilation + 1
             if self.transposed:  # the padding is that of the convolution from the outputs to the inputs
-                size = size * stride + (max(reach - stride, 0) if self.padding == "valid" else 0)
+                size = (size - 1) * stride + self._last_outputs(axis, reach)
             outputs, before, after = outputs_and_padding(size, reach, stride, self.padding)
             found.append((size if self.transposed else outputs, before, after))
         return found
+
+    def _last_outputs(self, axis: int, reach: int) -> int:
+        """Transposed, each input but the last gives a stride of outputs."""
+        if self.output_padding is None:
+            return max(reach, self.strides[axis]) if self.padding == "valid" else self.strides[axis]
+        return (reach if self.padding == "valid" else reach % 2) + self.output_padding[axis]
+
+    def is_possible(self, x: tf.Tensor, filter: tf.Tensor) -> bool:
+        """As far as a trace can tell: there are outputs, and transposed they lead back to as many inputs."""
+        for axis, stride in enumerate(self.strides if self.transposed else ()):
+            reach = (filter.shape[axis] - 1) * self.dilations[axis] + 1
+            if outputs_and_padding(self._last_outputs(axis, reach), reach, stride, self.padding)[0] != 1:
+                return False
+        return not any(isinstance(outputs, int) and outputs < 1 for outputs, *_ in self.axes(x, filter))
 
     def settings(self, x: tf.Tensor, filter: tf.Tensor) -> dict[str, Size]:
         (out_h, top, _), (out_w, left, _) = self.axes(x, filter)
@@ -72,7 +87,7 @@ class Window(NamedTuple):
     def plain(self, x: tf.Tensor, filter: tf.Tensor) -> tf.Tensor:
         if self.transposed:
             return keras.ops.conv_transpose(
-                x, filter, self.strides, self.padding, None, "channels_last", self.dilations
+                x, filter, self.strides, self.padding, self.output_padding, "channels_last", self.dilations
             )
         x = tf.pad(x, [(0, 0), *(axis[1:] for axis in self.axes(x, filter)), (0, 0)])
         if filter.shape[2] > 1 or x.shape[-1] != filter.shape[3]:

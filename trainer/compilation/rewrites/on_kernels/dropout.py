@@ -24,7 +24,8 @@ def dropout(x: tf.Tensor, rate: float, seed: tf.Tensor) -> tf.Tensor:
     dropped = draw(keras.ops.shape(x), rate, seed)
 
     def forward(given: tf.Tensor) -> tuple:
-        return elementwise(*origin_of(x, Activated) or (given, Activation.NONE), dropped=dropped), ()
+        source, kind = origin_of(x, Activated) or Activated(given, Activation.NONE)
+        return elementwise(source, kind, dropped=dropped), ()
 
     def backward(_: tf.Tensor, grad: tf.Tensor) -> tf.Tensor:
         return remember(elementwise(grad, Activation.NONE, dropped=dropped), ThroughDropout(grad, dropped))

@@ -1,4 +1,4 @@
-"""Padding, upsampling and averaging of images with the channels last. Each op's gradient is the other op."""
+"""Padding, upsampling and averaging of images with the channels last."""
 
 from collections.abc import Callable
 
@@ -27,3 +27,15 @@ def average(x: tf.Tensor, block: tuple[int, int], plain: Callable) -> tf.Tensor:
     _, h, w, _ = keras.ops.shape(x)
     sizes = {"h": h // block[0], "w": w // block[1], "large_h": h, "large_w": w, "top": 0, "left": 0}
     return _linear(x, plain, False, 1 / (block[0] * block[1]), block_h=block[0], block_w=block[1], **sizes)
+
+
+def interpolate(x: tf.Tensor, block: tuple[int, int], plain: Callable) -> tf.Tensor:
+    """Each pixel becomes a block, bilinearly."""
+    op, (_, h, w, _) = bridge.op("resampling", "interpolate"), keras.ops.shape(x)
+    blocks = {"block_h": block[0], "block_w": block[1]}
+    return with_gradient(
+        lambda x: (op(x, out_h=h * block[0], out_w=w * block[1], backward=False, **blocks), ()),
+        lambda _, grad: op(grad, out_h=h, out_w=w, backward=True, **blocks),
+        plain,
+        x,
+    )
