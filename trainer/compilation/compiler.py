@@ -12,9 +12,9 @@ import keras
 import tensorflow as tf
 
 from trainer.aliases import Nest
-from trainer.compilation import blockers, control_flow, draws, precision, rewrites
+from trainer.compilation import blockers, control_flow, draws, executor, precision, rewrites
 from trainer.compilation.plan import Plan, Reach
-from trainer.compilation.rewrites.on_kernels import loss
+from trainer.compilation.rewrites.on_kernels import loss, shortcuts
 from trainer.devices import HOST, Devices, cudnn
 from trainer.internals import keras_private, tf_private
 from trainer.internals.patching import patched
@@ -39,6 +39,7 @@ class Compiler:
         lowers = plan.precision is not None and precision.own_precision(model) == "float32"
         self.target = replace(rewrites.Target.of(plan, devices.kind, steady_shapes), float32_draws=lowers)
         self.uses_cudnn = not plan.model_in_xla and cudnn.runs(model, devices.names[0])
+        self.may_run_on_one_thread = plan.update_on_kernels and not plan.grappler and devices.replicas == 1
         self.autograph = False
         self.rewritten: dict[str, set[str]] = defaultdict(set)  # the layers that each rewrite really replaced
         self.kernels: set[str] = set()  # the families that they really used
@@ -81,6 +82,13 @@ class Compiler:
             stack.callback(keras_private.forget_losses, model)
             yield
 
+    def after_step(self) -> None:
+        """Tidies the graph that a whole step has just been traced into."""
+        if self.plan.kernels and not tf.executing_eagerly():
+            shortcuts.skip_fused_results(graph := tf.compat.v1.get_default_graph())
+            if self.may_run_on_one_thread and executor.suits_one_thread(graph):
+                shortcuts.skip_reshaping(graph)
+
     def substitutes(self) -> list[rewrites.Substitute]:
         """One for each rewrite of the plan and each layer that it fits, checked or not."""
         return rewrites.substitutes(self.model, self.plan.rewrites, self.target, self._float32_layers())
@@ -106,6 +114,7 @@ class Entry:
     def __init__(self, compiler: Compiler, function: Callable, jit_compile: bool) -> None:
         self.compiler = compiler
         self.traces = 0
+        self._on_one_thread: bool | None = None  # until a trace has shown
 
         def traced(*arguments: Nest) -> Nest:
             with compiler.tracing():
@@ -119,7 +128,7 @@ class Entry:
 
     def __call__(self, *arguments: Nest) -> Nest:
         try:
-            with self.compiler.running():
+            with self._running():
                 return self._with_autograph_if_needed(lambda: self.function(*arguments))
         except tf.errors.OpError as error:
             if refusal := blockers.from_error(error, self.compiler.model, self.compiler.plan):
@@ -129,7 +138,15 @@ class Entry:
     def trace(self, *arguments: Nest) -> tf.types.experimental.ConcreteFunction:
         """The concrete function, without running it."""
         with _collecting_no_garbage():
-            return self._with_autograph_if_needed(lambda: self.function.get_concrete_function(*arguments))
+            traced = self._with_autograph_if_needed(lambda: self.function.get_concrete_function(*arguments))
+        if self.compiler.may_run_on_one_thread and self._on_one_thread is not False:
+            self._on_one_thread = executor.suits_one_thread(traced.graph)
+        return traced
+
+    def _running(self) -> AbstractContextManager:
+        if self._on_one_thread and not tf_private.is_profiling():
+            return tf_private.single_threaded_executor()
+        return self.compiler.running()
 
     def graph(self, *specs: Nest) -> tf.Graph:
         """One trace that is only looked at."""

@@ -8,7 +8,8 @@ import tensorflow as tf
 from trainer.internals import tf_private
 
 LOOPS = ("While", "StatelessWhile")
-CALLERS = (*LOOPS, "If", "StatelessIf", "Case", "StatelessCase", "PartitionedCall", "StatefulPartitionedCall")
+BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
+CALLERS = (*LOOPS, *BRANCHES, "PartitionedCall", "StatefulPartitionedCall")
 
 
 class Found(NamedTuple):

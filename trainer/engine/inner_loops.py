@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from trainer.aliases import Nest
-from trainer.compilation.plan import Plan
+from trainer.compilation.compiler import Compiler
 from trainer.data.batches import leaves_of
 from trainer.devices import on_host
 from trainer.engine.step import Step
@@ -28,9 +28,10 @@ class Tally(NamedTuple):
 class InnerLoops:
     """The host runs these loops, and keeps their counters, so that it never has to ask a device whether to go on."""
 
-    def __init__(self, step: Step, plan: Plan, spec: Nest) -> None:
+    def __init__(self, step: Step, compiler: Compiler, spec: Nest) -> None:
+        plan = compiler.plan
         self._step, self._spec, self._devices = step, spec, step.replicas.devices
-        self._cursors = Cursors(self._devices)
+        self._cursors, self._compiler = Cursors(self._devices), compiler
         # XLA's own loop is the exception: it runs on the device, and asks at every step.
         self.device = self._devices.on_first if plan.loop_in_xla else on_host
         # Otherwise an accelerator runs a block that has diverged to its end, with updates off.
@@ -42,6 +43,7 @@ class InnerLoops:
         """Returns whether the loop should go on."""
         with self._step.stopwatch.at_step(index), self._devices.on_first():
             healthy = self._step(shards)
+        self._compiler.after_step()
         if self.leave_at_once:
             return healthy
         # The host goes on once the step is launched, without its result.

@@ -80,7 +80,7 @@ class Program:
         self.plan, self.replicas, self.devices = plan, replicas, replicas.devices
         self.compiler = Compiler(model, plan, self.devices, has_steady_shapes(feed.spec), unfit)
         self.step = make_step(self.compiler, replicas, training, accumulation, feed)
-        self._loops = InnerLoops(self.step, plan, feed.spec)
+        self._loops = InnerLoops(self.step, self.compiler, feed.spec)
         self.over_arrays = self.compiler.entry(self._loops.over_arrays, Reach.BLOCK)
         self.over_stream = self.compiler.entry(self._loops.over_stream)
         self.flush = self.compiler.entry(self.step.flush)

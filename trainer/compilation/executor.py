@@ -1,0 +1,40 @@
+"""Which of TensorFlow's two executors starts the ops of a step.
+
+The usual one hands ops from thread to thread. Our kernels use every core themselves, so on few cores that only wakes
+threads and cools caches, which takes up to a third of a small step. The single-threaded one runs op after op.
+It gets no help from Grappler or oneDNN inside a loop, leaves no op in a profile, and takes up to a fifth more memory.
+"""
+
+import math
+
+import tensorflow as tf
+
+from trainer.compilation.operations import BRANCHES, LOOPS, walk
+from trainer.compilation.rewrites.on_kernels.shapes import LIKELY_SIZE
+from trainer.devices import hardware
+from trainer.kernels import bridge
+
+MOST_CORES = 4  # with more, small ops gain by running side by side
+MOST_BYTES = 256 * 2**20  # of all that the kernels of a step give
+PRODUCTS = ("MatMul", "Conv2D", "Conv3D", "Depthwise", "Einsum")  # of TensorFlow's own, which oneDNN would replace
+NEEDS_THE_USUAL = ("Switch", "RefSwitch", "Enter", "Collective", "Iterator")
+
+
+def suits_one_thread(graph: tf.Graph) -> bool:
+    """For a step on kernels. It goes by the trace and never by a timing, since the two may round differently."""
+    # On one thread, nothing is handed over anyway.
+    threads = min(tf.config.threading.get_inter_op_parallelism_threads() or hardware.cores(), hardware.cores())
+    if threads == 1 or hardware.cores() > MOST_CORES:
+        return False
+    ops = [found.op for found in walk(graph)]
+    results = [one for op in ops if op.type.startswith(bridge.OP_PREFIX) for one in op.outputs if one.shape.rank]
+    size = sum(one.dtype.size * math.prod(axis or LIKELY_SIZE for axis in one.shape) for one in results)
+    return 0 < size <= MOST_BYTES and not any(map(_needs_the_usual, ops))
+
+
+def _needs_the_usual(op: tf.Operation) -> bool:
+    if op.type in (*LOOPS, *BRANCHES):
+        return False
+    # A call would block its thread while it waits for another.
+    calls = any(value.HasField("func") for value in op.node_def.attr.values())
+    return calls or op.type.startswith(NEEDS_THE_USUAL) or any(product in op.type for product in PRODUCTS)
