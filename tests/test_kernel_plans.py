@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -15,10 +16,12 @@ from support import *
 from trainer.compilation.plan import Plan
 from trainer.devices import hardware
 from trainer.errors import BadInput
+from trainer.internals import tf_private
 from trainer.kernels import bridge
 from trainer.kernels.library import BuildFailed, Library
-from trainer.tuning import standings
+from trainer.tuning import standings, survey
 from trainer.tuning.kernel_pacing import KernelPacing
+from trainer.tuning.race import Race
 from trainer.tuning.trials import Trial
 from trainer.tuning.tuner import Tuner
 
@@ -53,6 +56,38 @@ def test_a_run_on_kernels_is_keras_s_and_says_which_ran(mode):
         *["update"] * (mode == GRAPH),
     ]
     assert ran["xla_reach"] == ("update" if mode == XLA else None)
+
+
+class Doubled(layers.Layer):
+    call = tf.function(lambda self, x: 2 * x)
+
+
+@pytest.mark.parametrize(
+    ("layer", "cores", "expected"),
+    [
+        (layers.BatchNormalization, 2, True),
+        (layers.BatchNormalization, 1, False),
+        (layers.BatchNormalization, 5, False),
+        (lambda: layers.Lambda(lambda x: x @ tf.eye(x.shape[-1])), 2, False),
+        (Doubled, 2, False),
+    ],
+    ids=["kernels alone", "one core", "many cores", "a stock product", "a call"],
+)
+def test_on_few_cores_one_thread_starts_the_ops_of_a_step_on_kernels(monkeypatch, layer, cores, expected):
+    bridge.op("update", "sum_all")(tf.ones(1))  # starts the workers for the real cores
+    used, executor = [], tf_private.single_threaded_executor
+    monkeypatch.setattr(hardware, "cores", lambda: cores)
+    monkeypatch.setattr(tf_private, "single_threaded_executor", lambda: used.append(True) or executor())
+    arguments = dict(zip("xy", classes(37), strict=True), batch_size=8, epochs=2, validation_data=classes(11))
+    assert_like_keras(lambda: classifier(layer()), lambda: arguments, KERNELS)
+    assert bool(used) == expected
+
+
+def test_a_profile_shows_kernels_under_their_layer():
+    overrides = [*KERNELS, "profile.enabled=true", "run_dir=run"]
+    fit(classifier(layers.Dense(4, name="hidden")), *classes(200), batch_size=8, overrides=overrides)
+    [device] = json.loads(Path("run/profile.json").read_text())["devices"].values()
+    assert "TrainerConvolve" in device["ops"] and "hidden" in device["layers"]
 
 
 def test_dropout_on_kernels_draws_keras_s_masks():
@@ -180,6 +215,24 @@ def test_without_room_xla_waits_for_kernels_and_is_tried_if_they_leave_it_much(
     assert list(dict.fromkeys(tried)) == order
 
 
+@pytest.mark.parametrize(("share", "is_tried"), [(0.7, True), (0.9, False)])
+def test_the_next_run_tries_xla_unless_kernels_take_nearly_all_of_a_step(compiling, monkeypatch, share, is_tried):
+    monkeypatch.setattr(standings, "TINY_STEP_FLOPS", 0)
+    compiling.kernel_share, compiling.peaks = share, itertools.repeat(900 * 2**20)
+    assert not any(plan.jit_compile for plan in tuned(classifier(), epochs=80).trials)
+    compiling.ran.clear()
+    found = tuned(classifier(), epochs=80)
+    assert compiling.ran[0].kernels and any(plan.jit_compile for plan in found.trials) == is_tried
+
+
+@pytest.mark.parametrize(("share", "is_tried"), [(0.7, True), (0.9, False)])
+def test_a_long_run_tries_xla_unless_kernels_take_nearly_all_of_a_step(compiling, monkeypatch, share, is_tried):
+    monkeypatch.setattr(standings, "TINY_STEP_FLOPS", 0)
+    monkeypatch.setattr(standings, "LONG_RUN_SECONDS", 0)
+    compiling.kernel_share, compiling.peaks = share, itertools.repeat(900 * 2**20)
+    assert any(plan.jit_compile for plan in tuned(classifier(), epochs=80).trials) == is_tried
+
+
 def test_compiling_is_paused_while_plans_are_timed_against_each_other(clock, monkeypatch):
     paused, trained = [], []
     monkeypatch.setattr(bridge, "pause_compiling", paused.append)
@@ -212,6 +265,16 @@ def test_a_block_says_how_long_kernels_ran(monkeypatch):
         (True, True),
         (False, False),
     }
+
+
+def test_tune_leaves_every_kernel_compiled_that_the_next_run_will_look_for(cli, monkeypatch):
+    asked, wait_for = set(), Library.wait_for
+    monkeypatch.setattr(Library, "wait_for", lambda one, families: asked.update(families) or wait_for(one, families))
+    monkeypatch.setattr(Library, "has", lambda _, families: asked.issuperset(families))
+    monkeypatch.setattr(survey, "process_settings_to_try", lambda *_: [])
+    monkeypatch.setattr(Race, "winner_among", lambda _, among: max(among, key=lambda trial: trial.plan.kernels))
+    cli("tune", "model.widths=[8]", "compile.jit_compile=false")
+    assert "kernels (remembered)" in cli("model.widths=[8]", "compile.jit_compile=false").out
 
 
 def test_a_run_does_not_wait_for_the_kernels_of_a_remembered_plan(compiling, monkeypatch):

@@ -149,7 +149,7 @@ def test_plans_that_would_add_a_fifth_to_the_peak_are_left_to_the_next_run(
     first = tuned(classifier(layers.LayerNormalization()), ["compile.kernels=false"], epochs=60)
     assert sum(plan.jit_compile for plan in first.trials) == with_xla
     assert any(plan.rewrites and not plan.jit_compile for plan in first.trials) == tries_a_graph
-    assert any("left to the next run" in note for note in first.notes) == leaves_some
+    assert any("left to a later run" in note for note in first.notes) == leaves_some
     clock.peaks = iter([])
     second = tuned(classifier(layers.LayerNormalization()), ["compile.kernels=false"], epochs=60)
     assert any(plan.jit_compile for plan in second.trials.keys() - first.trials.keys()) == leaves_some

@@ -15,7 +15,9 @@ XLA_BYTES = 450 * 2**20  # the most that one plan with XLA added, on the benchma
 XLA_LOADING_BYTES, XLA_BYTES_PER_WEIGHT = 150 * 2**20, 3 * 2**20  # what the first adds to a small model
 KERNELS_BYTES = 100 * 2**20  # that loading LLVM and a plan with kernels add
 TINY_STEP_FLOPS = 1e8  # below which starting each op costs so much that XLA's one program is likely to win
-KERNEL_BOUND = 0.75  # of a step in our kernels, beyond which XLA has little left to speed up
+# Shares of a step in our kernels. XLA then has little left to speed up, or next to nothing.
+MOSTLY_KERNELS, NEARLY_ALL_KERNELS = 0.6, 0.8
+LONG_RUN_SECONDS = 600
 LATER_RISE = 0.25  # of a small model's peak by a further plan with XLA, against the first, which also loads XLA
 
 
@@ -57,21 +59,31 @@ class Standings:
         first_rise = min(XLA_LOADING_BYTES + self.weights * XLA_BYTES_PER_WEIGHT, XLA_BYTES)
         return self.peaks[-1] + first_rise + KERNELS_BYTES <= (1 + MEMORY_SHARE) * self.peaks[0]
 
+    def _is_unpromising(self, plan: Plan, kernel_share: float) -> bool:
+        """Whether it needs XLA, for which there is no room, while kernels take this much of the leader's step."""
+        is_kernel_bound = (
+            self.kernel_shares.get(self.leader.plan, 0.0) >= kernel_share and self.flops >= TINY_STEP_FLOPS
+        )
+        needs_xla = plan.jit_compile and not plan.precision and self.peak_with_xla is None
+        return is_kernel_bound and needs_xla and bool(self.peaks) and not self._has_room_for_xla()
+
+    def puts_off(self, plan: Plan, passed_now: float) -> bool:
+        """Until the run is long enough for a small gain to be worth XLA's memory, or to the start of the next."""
+        is_early = self.passed + passed_now < LONG_RUN_SECONDS and len(self.peaks) > 1
+        return is_early and self._is_unpromising(plan, MOSTLY_KERNELS)
+
     def has_room_for(self, plan: Plan) -> bool:
         """Whether the peak is likely to stay within its share. TensorFlow never frees all that a plan has taken."""
         rises = [after - before for before, after in itertools.pairwise(self.peaks)]
+        if self._is_unpromising(plan, NEARLY_ALL_KERNELS):
+            return False
         is_new = not any(one.kernels and one.precision == plan.precision for one in self.trials)
         if not rises or (plan.kernels and not plan.jit_compile and is_new):
             return True  # the likeliest winners
         if self.peaks[0] >= LARGE:
             return self.peaks[-1] + max(*rises, XLA_BYTES * plan.jit_compile) <= (1 + MEMORY_SHARE) * self.peaks[0]
         # XLA may be over the share by itself. It is then tried only where it is likely to win, and so to be needed.
-        if not plan.jit_compile:
-            return True
-        is_kernel_bound = self.kernel_shares.get(self.leader.plan, 0.0) >= KERNEL_BOUND
-        if is_kernel_bound and self.flops >= TINY_STEP_FLOPS and not plan.precision:
-            return self._has_room_for_xla()
-        if self.peak_with_xla is None:
+        if not plan.jit_compile or self.peak_with_xla is None:
             return True
         return self.peaks[-1] + LATER_RISE * max(rises) <= (1 + MEMORY_SHARE) * self.peak_with_xla
 

@@ -1,10 +1,12 @@
 """The full race of `trainer tune`: every plan is timed and checked, whatever that costs."""
 
+from trainer.compilation import rewrites
 from trainer.compilation.plan import Plan
 from trainer.compilation.space import PlanSpace
 from trainer.config.schema import Compile
 from trainer.devices import hardware
 from trainer.engine.prepared import Prepared
+from trainer.kernels import bridge
 from trainer.tuning.checking import Checker
 from trainer.tuning.race import Race
 from trainer.tuning.trials import ROUNDS, Trial, Verdict
@@ -29,6 +31,8 @@ def race_all(config: Compile, ready: Prepared) -> tuple[list[Trial], Trial]:
         if trial not in eligible:
             trial.judge(Verdict.NOT_ASKED_FOR)
     winner.judge(Verdict.CHOSEN)
+    if winner.plan.kernels:  # a run starts on them only if all are compiled that it might use
+        bridge.library().wait_for(rewrites.kernel_families(winner.plan.rewrites))
     return list(race.trials.values()), winner
 
 

@@ -32,7 +32,7 @@ EVALUATION_COST = 0.4  # of compiling, against a train step's
 KERNELS_START_COST = 0.5  # seconds, of loading LLVM and starting the process that compiles
 LIKELY_GAIN = 0.3  # of the leader over the plainest plan
 CHANGED = "No other plan is tried, since the model has changed without a new compile, which a new trace would take up."
-NO_ROOM = "Further plans are left to the next run, so that tuning adds no more than a fifth to the memory."
+NO_ROOM = "Further plans are left to a later run or trainer tune, so that tuning adds at most a fifth to the memory."
 
 
 class Tuner(Planner):
@@ -159,7 +159,8 @@ class Tuner(Planner):
         if not all(map(standings.has_room_for, self._queue)):
             self._queue = list(filter(standings.has_room_for, self._queue))
             self._note(NO_ROOM)
-        for plan in self._queue:
+        passed = self._agreed(time.monotonic() - self._began)
+        for plan in (plan for plan in self._queue if not standings.puts_off(plan, passed)):
             if not plan.kernels or (is_ready := self._has_kernels(plan)):
                 return plan
             # Other plans have their turn meanwhile, unless they would take memory that the kernels may make needless.
