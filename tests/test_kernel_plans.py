@@ -90,6 +90,11 @@ def test_a_profile_shows_kernels_under_their_layer():
     assert "TrainerConvolve" in device["ops"] and "hidden" in device["layers"]
 
 
+def test_a_residual_net_with_sums_large_enough_for_kernels_is_keras_s():
+    arguments = dict(zip("xy", images(12, 41), strict=True), batch_size=8, epochs=2)
+    assert_like_keras(lambda: convnet(41), lambda: arguments, KERNELS)
+
+
 def test_dropout_on_kernels_draws_keras_s_masks():
     arguments = dict(zip("xy", classes(37), strict=True), batch_size=8, epochs=2)
     assert_like_keras(lambda: classifier(layers.Dropout(0.3)), lambda: arguments, [*KERNELS, "run_dir=run"])

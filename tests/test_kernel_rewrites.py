@@ -15,6 +15,7 @@ from test_rewrites import assert_passes_the_layer_check, check, masked
 from trainer.compilation.compiler import Compiler
 from trainer.compilation.plan import Plan
 from trainer.compilation.rewrites.on_kernels.shortcuts import skip_fused_results
+from trainer.compilation.rewrites.on_kernels.sums import move_to_kernels
 from trainer.config.schema import REWRITES
 from trainer.engine.variables import preserved
 
@@ -216,6 +217,21 @@ def test_a_residual_is_fused_whatever_the_batch_size_turns_out_to_be(rows):
     for ours, theirs in zip(traced(*data), gradients(*data), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
     assert ops_that_feed(traced.outputs) == ["Activation", "BatchNorm", "BatchNormGradient", "Moments"]
+
+
+def test_large_sums_of_one_shape_move_to_kernels():
+    def sums(*terms):
+        found = [tf.add_n(terms[:4]), terms[0] + terms[1], terms[0] + terms[4], terms[4] + terms[4]]
+        results = [tf.identity(one) for one in found]
+        if not tf.executing_eagerly():
+            move_to_kernels(tf.compat.v1.get_default_graph())
+        return results
+
+    terms = [tf.random.stateless_normal([300, 200] if seed < 4 else [200], (seed, 0)) for seed in range(5)]
+    traced = tf.function(sums, autograph=False).get_concrete_function(*terms)
+    for ours, theirs in zip(traced(*terms), sums(*terms), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-6)
+    assert [len(ops_that_feed([one])) for one in traced.outputs] == [2, 1, 0, 0]
 
 
 def test_kernels_are_named_after_their_layer_in_both_passes():

@@ -311,6 +311,14 @@ def test_slices_are_summed_by_their_ids(count, depth, rows, threads):
     assert float(total) == pytest.approx(np.sum(slices.astype("float64") ** 2), rel=1e-5)
 
 
+@cases(8)
+@given(st.sampled_from([0, 1, 9, 40_003]), yes_no, thread_counts)
+def test_add(size, has_third, threads):
+    first, second, third = normal(*[size] * 3)
+    found = bridge.op("activation", "add")(first, second, third if has_third else None, threads=threads)
+    np.testing.assert_array_equal(found, first + second + third * has_third)
+
+
 def test_an_id_beyond_the_table_is_an_error():
     with pytest.raises(tf.errors.InvalidArgumentError, match="TrainerSumSlices"):
         bridge.op("update", "sum_slices")(tf.ones([2, 3]), [0, 5], rows=5)

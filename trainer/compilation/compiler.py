@@ -14,7 +14,7 @@ import tensorflow as tf
 from trainer.aliases import Nest
 from trainer.compilation import blockers, control_flow, draws, executor, precision, rewrites
 from trainer.compilation.plan import Plan, Reach
-from trainer.compilation.rewrites.on_kernels import loss, shortcuts
+from trainer.compilation.rewrites.on_kernels import loss, shortcuts, sums
 from trainer.devices import HOST, Devices, cudnn
 from trainer.internals import keras_private, tf_private
 from trainer.internals.patching import patched
@@ -86,6 +86,8 @@ class Compiler:
         """Tidies the graph that a whole step has just been traced into."""
         if self.plan.kernels and not tf.executing_eagerly():
             shortcuts.skip_fused_results(graph := tf.compat.v1.get_default_graph())
+            if "activation" in rewrites.kernel_families(self.plan.rewrites):
+                sums.move_to_kernels(graph)
             if self.may_run_on_one_thread and executor.suits_one_thread(graph):
                 shortcuts.skip_reshaping(graph)
 

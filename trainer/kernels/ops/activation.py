@@ -1,4 +1,4 @@
-"""An activation and the dropout after it, either of which may be missing, and their gradient."""
+"""An activation and the dropout after it, either of which may be missing, their gradient, and plain sums."""
 
 from trainer.kernels.base.functions import activate, through_activation
 from trainer.kernels.base.native import Arguments, address, jit
@@ -26,3 +26,18 @@ def activation(a: Arguments) -> None:
     """With `grad`, the result is the gradient of `x`. `scale` is for the units that are `kept`."""
     tasks = task_count(3 * a.size, a.threads)
     in_parallel(_apply, tasks, a.threads, (a, tasks))
+
+
+@jit
+def _add(shared: tuple, task: int, _: int) -> None:
+    a, tasks = shared
+    start, stop = share_of_vectors(a.size, task, tasks)
+    for i in range(start, stop, LANES):
+        y = stream(a.first + i, stop - i) + stream(a.second + i, stop - i)
+        stream_to(a.y + i, y + stream(a.third + i, stop - i) if address(a.third) else y, stop - i)
+
+
+@op("first[size] second[size] third[size]? -> y[size]")
+def add(a: Arguments) -> None:
+    tasks = task_count(3 * a.size, a.threads)
+    in_parallel(_add, tasks, a.threads, (a, tasks))

@@ -20,17 +20,17 @@ def skip_fused_results(graph: tf.Graph) -> None:
     for op in ops:
         if op.type == "IdentityN" and not op.control_inputs:
             for result, source in zip(op.outputs, list(op.inputs), strict=True):
-                _replace(result, source)
+                replace(result, source)
 
 
 def skip_reshaping(graph: tf.Graph) -> None:
     """Grappler would no longer know the shapes of our kernels' results."""
     for result in (result for op in graph.get_operations() for result in op.outputs):
         if (source := before_reshaping(result)) is not result and source.shape == result.shape:
-            _replace(result, source)
+            replace(result, source)
 
 
-def _replace(tensor: tf.Tensor, source: tf.Tensor) -> None:
+def replace(tensor: tf.Tensor, source: tf.Tensor) -> None:
     for reader in tensor.consumers():
         for place in [place for place, one in enumerate(reader.inputs) if one is tensor]:
             tf_private.reroute(reader, place, source)

@@ -46,6 +46,7 @@ def _blocks(a: Arguments) -> Blocks:
     down, across = ceil_div(depth, MOST_CHANNELS), ceil_div(columns, MOST_COLUMNS)
     wanted = task_count(pixels * (a.k + a.taps_h * a.taps_w * depth * a.k // 32), a.threads)
     parts = min(ceil_div(wanted, groups * down * across), max(pixels // CHUNK, 1))
+    parts -= parts % a.threads if parts > a.threads else 0  # so that no thread is left with one more
     return Blocks(groups, depth, columns, down, across, parts)
 
 
