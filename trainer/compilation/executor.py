@@ -15,7 +15,7 @@ from trainer.devices import hardware
 from trainer.kernels import bridge
 
 MOST_CORES = 4  # with more, small ops gain by running side by side
-MOST_BYTES = 256 * 2**20  # of all that the kernels of a step give
+MOST_BYTES = 512 * 2**20  # of all that the kernels of a step give
 PRODUCTS = ("MatMul", "Conv2D", "Conv3D", "Depthwise", "Einsum")  # of TensorFlow's own, which oneDNN would replace
 NEEDS_THE_USUAL = ("Switch", "RefSwitch", "Enter", "Collective", "Iterator")
 

@@ -1,5 +1,6 @@
 """What we need of TensorFlow that it does not make public."""
 
+import functools
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -173,29 +174,35 @@ def session_config(passes: dict[str, bool]) -> tf.compat.v1.ConfigProto:
     return config
 
 
+def _call_options(config: tf.compat.v1.ConfigProto) -> context.FunctionCallOptions:
+    config.allow_soft_placement = tf.config.get_soft_device_placement()
+    return context.FunctionCallOptions(config.experimental.executor_type or None, config)
+
+
 @contextmanager
-def grappler_passes(passes: dict[str, bool]) -> Iterator[None]:
+def _calling_with(options: context.FunctionCallOptions) -> Iterator[None]:
+    context.context().function_call_options = options
+    try:
+        yield
+    finally:
+        context.context().function_call_options = None
+
+
+def grappler_passes(passes: dict[str, bool]) -> AbstractContextManager:
     """`tf.config.optimizer` has no switch for common subexpressions, and cannot put a switch back to unset."""
-    config = session_config(passes)
-    config.allow_soft_placement = tf.config.get_soft_device_placement()
-    context.context().function_call_options = context.FunctionCallOptions(config_proto=config)
-    try:
-        yield
-    finally:
-        context.context().function_call_options = None
+    return _calling_with(_call_options(session_config(passes)))
 
 
-@contextmanager
-def single_threaded_executor() -> Iterator[None]:
-    """`tf.experimental.function_executor_type` fails on a function with a loop, unless it is traced inside too."""
+@functools.cache
+def _on_one_thread() -> context.FunctionCallOptions:
     config = context.context().config
-    config.allow_soft_placement = tf.config.get_soft_device_placement()
-    config.experimental.executor_type = name = "SINGLE_THREADED_EXECUTOR"
-    context.context().function_call_options = context.FunctionCallOptions(name, config)
-    try:
-        yield
-    finally:
-        context.context().function_call_options = None
+    config.experimental.executor_type = "SINGLE_THREADED_EXECUTOR"
+    return _call_options(config)
+
+
+def single_threaded_executor() -> AbstractContextManager:
+    """`tf.experimental.function_executor_type` fails on a function with a loop, unless it is traced inside too."""
+    return _calling_with(_on_one_thread())
 
 
 def step_marker(step: int) -> AbstractContextManager:

@@ -1,6 +1,7 @@
 """Where tuning stands for one model and config. It is kept with the session, so the next call of `fit` goes on."""
 
 import itertools
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from trainer.aliases import Record
@@ -41,7 +42,9 @@ class Standings:
     peak_with_xla: float | None = None  # after the first trial of a plan with XLA
     weights: int = 0  # of the model, which the memory of compiling goes by
     flops: float = 0.0  # of a step
-    kernel_shares: dict[Plan, float] = field(default_factory=dict)  # of the time of each plan's latest block
+    # Of each plan's steady blocks: the seconds in all, and those in our kernels.
+    block_seconds: dict[Plan, float] = field(default_factory=lambda: defaultdict(float))
+    kernel_seconds: dict[Plan, float] = field(default_factory=lambda: defaultdict(float))
     duel: Duel | None = None
     # By whether it is training: the seconds of short batches, or of validation, that the plainest plan has run.
     waited: dict[bool, float] = field(default_factory=lambda: {True: 0.0, False: 0.0})
@@ -61,8 +64,9 @@ class Standings:
 
     def _is_unpromising(self, plan: Plan, kernel_share: float) -> bool:
         """Whether it needs XLA, for which there is no room, while kernels take this much of the leader's step."""
+        leader = self.leader.plan
         is_kernel_bound = (
-            self.kernel_shares.get(self.leader.plan, 0.0) >= kernel_share and self.flops >= TINY_STEP_FLOPS
+            self.kernel_seconds[leader] > kernel_share * self.block_seconds[leader] and self.flops >= TINY_STEP_FLOPS
         )
         needs_xla = plan.jit_compile and not plan.precision and self.peak_with_xla is None
         return is_kernel_bound and needs_xla and bool(self.peaks) and not self._has_room_for_xla()

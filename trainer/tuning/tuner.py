@@ -104,7 +104,8 @@ class Tuner(Planner):
         if short or not training or trial is None:
             return
         if trial.plan.kernels and not compiled:
-            standings.kernel_shares[trial.plan] = self._agreed(block.kernel_seconds / block.seconds)
+            standings.block_seconds[trial.plan] += seconds
+            standings.kernel_seconds[trial.plan] += self._agreed(block.kernel_seconds)
         if duel and trial.plan == duel.plan:
             leaders = block.steps * (duel.leader.step_ms or 0.0) / 1e3
             standings.spent += max(seconds - leaders, 0.0) if trial is duel.challenger or duel.is_cold else 0.0

@@ -15,7 +15,8 @@ def skip_fused_results(graph: tf.Graph) -> None:
     """So that a result which was fused away is not computed for its shape, or for the op that ties it to a gradient."""
     ops = graph.get_operations()
     for op in ops:
-        if op.type == "Shape" and (origin := origin_of(op.inputs[0], Fusable)) and origin.x.graph is graph:
+        origin = origin_of(op.inputs[0], Fusable) if op.type == "Shape" else None
+        if origin and tf.is_symbolic_tensor(origin.x) and origin.x.graph is graph:
             tf_private.reroute(op, 0, origin.x)
     for op in ops:
         if op.type == "IdentityN" and not op.control_inputs:
