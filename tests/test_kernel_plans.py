@@ -13,6 +13,7 @@ import tensorflow as tf
 from keras import layers
 from support import *
 
+import trainer
 from trainer.compilation.plan import Plan
 from trainer.devices import hardware
 from trainer.errors import BadInput
@@ -70,8 +71,9 @@ class Doubled(layers.Layer):
         (layers.BatchNormalization, 5, False),
         (lambda: layers.Lambda(lambda x: x @ tf.eye(x.shape[-1])), 2, False),
         (Doubled, 2, False),
+        (lambda: layers.Lambda(lambda x: tf.cond(x[0, 0] > 0, lambda: x, lambda: -x), lambda shape: shape), 2, False),
     ],
-    ids=["kernels alone", "one core", "many cores", "a stock product", "a call"],
+    ids=["kernels alone", "one core", "many cores", "a stock product", "a call", "a branch"],
 )
 def test_on_few_cores_one_thread_starts_the_ops_of_a_step_on_kernels(monkeypatch, layer, cores, expected):
     bridge.op("update", "sum_all")(tf.ones(1))  # starts the workers for the real cores
@@ -81,6 +83,47 @@ def test_on_few_cores_one_thread_starts_the_ops_of_a_step_on_kernels(monkeypatch
     arguments = dict(zip("xy", classes(37), strict=True), batch_size=8, epochs=2, validation_data=classes(11))
     assert_like_keras(lambda: classifier(layer()), lambda: arguments, KERNELS)
     assert bool(used) == expected
+
+
+def test_accumulation_on_kernels_with_its_branch_inside_a_branch():
+    def make():
+        model = classifier()
+        model.compile(keras.optimizers.SGD(0.1, gradient_accumulation_steps=2), model.loss)
+        return model
+
+    assert_like_keras(make, lambda: dict(zip("xy", classes(32), strict=True), batch_size=8), KERNELS)
+
+
+def test_a_step_on_one_thread_that_is_not_finite_changes_no_weight():
+    (x, y), model = classes(8), classifier(layers.BatchNormalization())
+    x[0, 0], before = np.nan, model.get_weights()
+    with pytest.raises(trainer.Diverged):
+        fit(model, x, y, batch_size=8, overrides=KERNELS)
+    for weight, old in zip(model.get_weights(), before, strict=True):
+        np.testing.assert_array_equal(weight, old)
+
+
+WITH_NO_THREAD_TO_SPARE = """
+import tensorflow as tf
+tf.config.threading.set_inter_op_parallelism_threads(1)
+tf.config.threading.get_inter_op_parallelism_threads = lambda: 2
+from keras import layers
+from support import *
+from trainer.devices import hardware
+from trainer.internals import tf_private
+
+hardware.cores = lambda cores=hardware.cores(): min(cores, 2)
+used, executor = [], tf_private.single_threaded_executor
+tf_private.single_threaded_executor = lambda: used.append(True) or executor()
+model = keras.Sequential([keras.Input((4,)), layers.BatchNormalization(), layers.Dense(900)])
+model.compile("adam", keras.losses.SparseCategoricalCrossentropy(True))
+fit(model, np.ones((40, 4)), np.arange(40), batch_size=20, overrides=[*GRAPH, "compile.kernels=true"])
+print(bool(used) == (hardware.cores() == 2))
+"""
+
+
+def test_a_step_on_one_thread_never_waits_for_a_second(process):
+    assert process(program=("-c", WITH_NO_THREAD_TO_SPARE)).out.strip() == "True"
 
 
 def test_a_profile_shows_kernels_under_their_layer():

@@ -82,13 +82,20 @@ class Compiler:
             stack.callback(keras_private.forget_losses, model)
             yield
 
+    def _suits_one_thread_so_far(self) -> bool:
+        return self.may_run_on_one_thread and executor.suits_one_thread(tf.compat.v1.get_default_graph())
+
+    def either(self, condition: tf.Tensor, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
+        """A `tf.cond` for its effects alone, in a form that keeps the step on one thread if it may yet run there."""
+        (executor.either if self._suits_one_thread_so_far() else tf.cond)(condition, then, otherwise)
+
     def after_step(self) -> None:
         """Tidies the graph that a whole step has just been traced into."""
         if self.plan.kernels and not tf.executing_eagerly():
             shortcuts.skip_fused_results(graph := tf.compat.v1.get_default_graph())
             if "activation" in rewrites.kernel_families(self.plan.rewrites):
                 sums.move_to_kernels(graph)
-            if self.may_run_on_one_thread and executor.suits_one_thread(graph):
+            if self._suits_one_thread_so_far():
                 shortcuts.skip_reshaping(graph)
 
     def substitutes(self) -> list[rewrites.Substitute]:

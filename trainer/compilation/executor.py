@@ -6,10 +6,11 @@ It gets no help from Grappler or oneDNN inside a loop, leaves no op in a profile
 """
 
 import math
+from collections.abc import Callable
 
 import tensorflow as tf
 
-from trainer.compilation.operations import BRANCHES, LOOPS, walk
+from trainer.compilation.operations import LOOPS, walk
 from trainer.compilation.rewrites.on_kernels.shapes import LIKELY_SIZE
 from trainer.devices import hardware
 from trainer.kernels import bridge
@@ -17,7 +18,8 @@ from trainer.kernels import bridge
 MOST_CORES = 4  # with more, small ops gain by running side by side
 MOST_BYTES = 512 * 2**20  # of all that the kernels of a step give
 PRODUCTS = ("MatMul", "Conv2D", "Conv3D", "Depthwise", "Einsum")  # of TensorFlow's own, which oneDNN would replace
-NEEDS_THE_USUAL = ("Switch", "RefSwitch", "Enter", "Collective", "Iterator")
+CANNOT_RUN = ("Switch", "RefSwitch", "Enter", "Collective", "Iterator")
+CHECKS = ("Assert", "CheckNumerics")  # whose error would not say where the user wrote them
 
 
 def suits_one_thread(graph: tf.Graph) -> bool:
@@ -32,9 +34,23 @@ def suits_one_thread(graph: tf.Graph) -> bool:
     return 0 < size <= MOST_BYTES and not any(map(_needs_the_usual, ops))
 
 
+def either(condition: tf.Tensor, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
+    """A `tf.cond` that suits one thread, as two loops of one turn or none."""
+    _once_if(condition, then)
+    _once_if(~condition, otherwise)
+
+
+def _once_if(condition: tf.Tensor, branch: Callable[[], None]) -> None:
+    def turn(_: tf.Tensor) -> list[tf.Tensor]:
+        branch()
+        return [tf.constant(False)]
+
+    tf.while_loop(lambda is_due: is_due, turn, [condition], parallel_iterations=1)
+
+
 def _needs_the_usual(op: tf.Operation) -> bool:
-    if op.type in (*LOOPS, *BRANCHES):
+    if op.type in LOOPS:
         return False
-    # A call would block its thread while it waits for another.
-    calls = any(value.HasField("func") for value in op.node_def.attr.values())
-    return calls or op.type.startswith(NEEDS_THE_USUAL) or any(product in op.type for product in PRODUCTS)
+    # A branch or a call would block its thread until another has run it, and there may be none left.
+    calls = any(value.HasField("func") or value.list.func for value in op.node_def.attr.values())
+    return calls or op.type.startswith(CANNOT_RUN + CHECKS) or any(product in op.type for product in PRODUCTS)

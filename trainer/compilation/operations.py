@@ -8,8 +8,7 @@ import tensorflow as tf
 from trainer.internals import tf_private
 
 LOOPS = ("While", "StatelessWhile")
-BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
-CALLERS = (*LOOPS, *BRANCHES, "PartitionedCall", "StatefulPartitionedCall")
+CALLERS = (*LOOPS, "If", "StatelessIf", "Case", "StatelessCase", "PartitionedCall", "StatefulPartitionedCall")
 
 
 class Found(NamedTuple):

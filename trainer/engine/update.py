@@ -28,7 +28,7 @@ class Update:
     def __init__(self, state: State, compiler: Compiler) -> None:
         self.state = state
         self.scaled = state.scales_loss or compiler.plan.scales_loss
-        self._clustering = compiler.clustering
+        self._clustering, self._either = compiler.clustering, compiler.either
         self._in_cpu_xla = compiler.target.in_cpu_xla
         self._in_gpu_xla = compiler.target.device == "GPU" and compiler.plan.update_in_xla
         self.on_kernels = compiler.plan.update_on_kernels
@@ -104,7 +104,7 @@ class Update:
             gradient_sample.record(state.gradient_sample, loss, gradients)
             self._restore_statistics()
 
-        tf.cond(good, apply, skip)
+        self._either(good, apply, skip)
 
     def _restore_statistics(self) -> None:
         for variable, settled in zip(self.state.statistics, self.state.settled, strict=True):

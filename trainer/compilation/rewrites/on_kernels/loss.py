@@ -34,8 +34,14 @@ def _checked(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     """Labels that do not fit go to TensorFlow's op, whose error says what is wrong."""
     shape = tf.shape(logits)
     fits = tf.reduce_all((labels >= 0) & (labels < logits.shape[-1])) & tf.reduce_all(tf.shape(labels) == shape[:-1])
-    # Grappler would drop that op if nothing read its result.
-    return tf.cond(fits, lambda: labels, lambda: tf.cast(_stock(labels, tf.zeros(shape)), labels.dtype))
+
+    def refuse(_: tf.Tensor, labels: tf.Tensor) -> tuple:
+        # Grappler would drop that op if nothing read its result.
+        never = tf.cast(_stock(labels, tf.zeros(shape)), labels.dtype)
+        return tf.constant(False), tf.ensure_shape(never, labels.shape)
+
+    # A loop of one turn at most, since a branch would not suit the single-threaded executor.
+    return tf.while_loop(lambda is_wrong, _: is_wrong, refuse, (~fits, labels))[1]
 
 
 def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
