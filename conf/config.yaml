@@ -8,6 +8,9 @@ defaults:
   - schedule: constant
   - compile: auto
   - distribute: single
+  # After the groups whose defaults they change, and before experiments and the command line.
+  - optional defaults_for: ${model}
+  - optional defaults_for@data: ${model}_${data}
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 

@@ -45,4 +45,4 @@ def config_of(arguments: list[str]) -> Config | None:
     run(lambda composed: found.append(resolved(composed)), arguments)
     if len(found) > 1:
         raise BadInput("Only training sweeps. Drop -m, and run this command once for each choice.")
-    return loading.typed(found[0]) if found else None
+    return loading.typed(found[0], arguments) if found else None

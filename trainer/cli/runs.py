@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,14 @@ from trainer.storage.run_folder import RunFolder
 if TYPE_CHECKING:
     from trainer.inference.trained import Trained
 
-FORMATS = {"saved_model": "saved_model", "onnx": "model.onnx", "litert": "model.tflite", "openvino": "model.xml"}
+FORMATS = {
+    "saved_model": "saved_model",
+    "onnx": "model.onnx",
+    "litert": "model.tflite",
+    "openvino": "model.xml",
+    "preset": "preset",
+}
+OVERRIDE = re.compile(r"[+~]*[\w.@/]+=")  # and not a text with an equals sign further on
 
 
 def compare(arguments: list[str]) -> None:
@@ -65,22 +73,30 @@ def evaluate(arguments: list[str]) -> None:
 
 def predict(arguments: list[str]) -> None:
     parser = _parser("predict", "Write a trained model's predictions as CSV.")
-    parser.add_argument("words", nargs="*", metavar="INPUT [overrides]", help="raw data of the kind trained on")
+    parser.add_argument(
+        "words", nargs="*", metavar="INPUT [overrides]", help="raw data of the kind trained on, or a text"
+    )
     parser.add_argument("-o", "--output", type=Path, help="the CSV to write; by default, standard output")
+    parser.add_argument("--max-tokens", type=int, help="the most that a language model adds to a prompt; 64 by default")
+    parser.add_argument("--temperature", type=float, help="above 0, a language model samples; 0 by default")
     options = parser.parse_intermixed_args(arguments)
-    overrides = [word for word in options.words if "=" in word and not Path(word).exists()]
+    overrides = [word for word in options.words if OVERRIDE.match(word) and not Path(word).exists()]
     inputs = [word for word in options.words if word not in overrides]
     if len(inputs) > 1:
-        raise BadInput("predict takes one input: a file, or a folder of images.")
+        raise BadInput("predict takes one input: a file, a folder of images, or a text in quotes.")
+    sampling = {key: value for key in ("max_tokens", "temperature") if (value := getattr(options, key)) is not None}
+    if sampling.get("max_tokens", 1) < 1 or not sampling.get("temperature", 0) >= 0:
+        raise BadInput("--max-tokens must be 1 or more, and --temperature 0 or more.")
     if options.output and options.output.exists():
         raise BadInput(f"{options.output} exists already. Remove it, or choose another --output.")
     trained = _open(options.run, overrides)
     source = inputs[0] if inputs else trained.config.data.get("path")
     if source is None:
         raise BadInput("Name the data to predict on: trainer predict RUN INPUT.")
+    from trainer.inference.generating import Sampling
     from trainer.inference.predicting import write_predictions
 
-    write_predictions(trained, Path(source).expanduser(), options.output)
+    write_predictions(trained, str(source), options.output, Sampling(**sampling) if sampling else None)
 
 
 def export(arguments: list[str]) -> None:

@@ -46,7 +46,7 @@ def run_job(composed: DictConfig, launch: Callable[[Config], int]) -> float:
     folder = RunFolder(hydra.runtime.output_dir)
     print(f"\njob {hydra.job.num}: {' '.join(hydra.overrides.task)}", flush=True)
     try:
-        config = loading.typed(composed)
+        config = loading.typed(composed, hydra.overrides.task)
         status = processes.run_in_child(launch, replace(config, run_dir=str(folder.path)))
         error = f"The process ended with status {status}."
     except BadInput as refusal:

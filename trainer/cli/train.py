@@ -29,7 +29,7 @@ def train(arguments: list[str]) -> int:
 
     hydra_app.run(task, [*arguments, *sweep.naming_override(arguments)])
     if single:
-        return launch(loading.typed(single[0]))
+        return launch(loading.typed(single[0], arguments))
     return sweep.finish(sweep.Sweep.folder) if sweep.Sweep.folder else 0
 
 

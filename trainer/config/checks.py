@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from trainer.aliases import Json
-from trainer.config import schema
+from trainer.config import presets, schema
 from trainer.config.schema import Config
 from trainer.errors import BadInput, suggest
 
@@ -37,13 +37,17 @@ FRACTIONS = ("data.validation_fraction", "model.dropout", "schedule.warmup_fract
 BUILT_IN_CHOICES = {"data.task": ("classification", "regression"), "data.decimal": ("point", "comma")}
 BUILT_IN_COUNTS = (
     *(f"model.{key}" for key in ("widths", "filters", "blocks", "width", "depth", "heads", "units", "embedding")),
+    "model.lora_rank",
     *(f"data.{key}" for key in ("size", "channels", "length")),
 )
+LEFT_TO_A_PRESET = ("model.lora_rank", "data.size", "data.length")  # if they are null
 
 
 def check(config: Config) -> None:
     settings = schema.flatten(asdict(config)).items()
     values = {key: value for key, value in settings if value is not None or key in (*FRACTIONS, *BUILT_IN_COUNTS)}
+    if presets.uses_preset(config):
+        values = {key: value for key, value in values.items() if value is not None or key not in LEFT_TO_A_PRESET}
     for group in ("model", "data", "schedule"):
         if not str(values.get(f"{group}._target_")).startswith("trainer."):
             values = {key: value for key, value in values.items() if not key.startswith(f"{group}.")}
@@ -83,6 +87,18 @@ def _pairs(config: Config) -> list[tuple[object, str]]:
     distribute = config.distribute
     clips = [key for key in ("clipnorm", "clipvalue", "global_clipnorm") if config.optimizer.get(key)]
     return [
+        (
+            presets.uses_preset(config) and config.data.get("_target_") not in presets.SOURCES,
+            "model=preset needs data=text for a language model, data=csv for a text classifier, or data=images.",
+        ),
+        (
+            presets.uses_preset(config) and config.model.get("lora_layers") and not config.model.get("lora_rank"),
+            "model.lora_layers names the layers that LoRA adapts. Add model.lora_rank=8.",
+        ),
+        (
+            presets.uses_preset(config) and isinstance(config.model.get("lora_rank"), list),
+            "model.lora_rank must be one number, such as 8.",
+        ),
         (
             distribute.strategy in ("single", "tpu") and (distribute.virtual_devices or 1) > 1,
             "distribute.virtual_devices splits a device among replicas. Add distribute=mirrored.",

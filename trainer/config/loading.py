@@ -18,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.aliases import Record
+from trainer.config import presets
 from trainer.config.checks import check
 from trainer.config.environment import as_literal
 from trainer.config.names import slug
@@ -29,6 +30,7 @@ _PACKAGE = Path(__file__).parent.parent
 # The wheel carries conf/ inside the package; a checkout has it beside the package.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 EXPERIMENT_REMEDY = "Write +experiment=NAME, and start that file with the line: # @package _global_"
+ASKED = "_asked_"  # marks an optimizer that the user chose although it is the default
 _UNIQUE = secrets.token_hex(2)
 
 
@@ -38,6 +40,7 @@ def register() -> None:
     OmegaConf.register_new_resolver("slug", slug, replace=True)
     OmegaConf.register_new_resolver("unique", lambda: _UNIQUE, replace=True)
     OmegaConf.register_new_resolver("either", lambda first, second: first or second, replace=True)
+    OmegaConf.register_new_resolver("if_set", lambda value, then, other: then if value else other, replace=True)
 
 
 def compose(overrides: Sequence[str], root: str = "config") -> Config:
@@ -49,10 +52,10 @@ def _compose(overrides: tuple[str, ...], root: str) -> Config:
     register()
     with hydra_private.outside_any_application(), explained():
         hydra.initialize_config_dir(str(CONF), version_base="1.3")
-        return typed(hydra.compose(root, list(overrides)))
+        return typed(hydra.compose(root, list(overrides)), overrides)
 
 
-def typed(composed: DictConfig) -> Config:
+def typed(composed: DictConfig, overrides: Sequence[str]) -> Config:
     with explained():
         if missing := sorted(OmegaConf.missing_keys(composed)):
             raise BadInput(f"{missing[0]} is not set. Add {missing[0]}=... to the command.")
@@ -60,7 +63,17 @@ def typed(composed: DictConfig) -> Config:
         plain = OmegaConf.to_container(composed, resolve=True)
         config = cast(Config, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), plain)))
     check(config)
+    if _asks_for_usual_optimizer(config, overrides):
+        config.optimizer[ASKED] = True
     return config
+
+
+def _asks_for_usual_optimizer(config: Config, overrides: Sequence[str]) -> bool:
+    """A model that brings its own optimizer keeps it unless another is asked for, which the values may not show."""
+    target = config.model.get("_target_", "trainer.")
+    may_bring_one = not target.startswith("trainer.") or target.endswith("saved")
+    is_named = any(re.match(r"\+*optimizer[.=]", override) for override in overrides)
+    return may_bring_one and is_named and config.optimizer == compose([]).optimizer
 
 
 def amend(saved: Record, overrides: Sequence[str]) -> Config:
@@ -69,6 +82,8 @@ def amend(saved: Record, overrides: Sequence[str]) -> Config:
     picked = {override.partition("=")[0] for override in overrides}
     kept = {key: value for key, value in saved.items() if key not in picked or not (CONF / key).is_dir()}
     groups = [{key: "???"} for key in saved.keys() - kept.keys()]
+    if "data" in picked and "model" not in picked and saved.get("model", {}).get("_target_") == presets.TARGET:
+        groups.append({"optional defaults_for@data": "preset_${data}"})
     register()
     store.store(name="saved_run", node={"defaults": ["schema", "_self_", *groups], **as_literal(kept)})
     return _compose.__wrapped__(tuple(overrides), "saved_run")

@@ -132,7 +132,7 @@ def blank(spec: Nest, rows: int) -> Batch:
     return tf.nest.map_structure(zeros, spec)
 
 
-def some_inputs(batches: Batches) -> tf.Tensor:
+def some_inputs(batches: Batches) -> Nest:
     """Two rows of `x`, for data whose passes can be opened again."""
     if isinstance(batches, Arrays):
         return first_rows(batches.tensors[0], 2)

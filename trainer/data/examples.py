@@ -1,6 +1,7 @@
 """What a data source returns, and what follows from its labels."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +41,8 @@ class Examples:
     validation: Any
     description: Description | None  # None if it is for the user's own model to know
     user_sharded: bool = False  # each worker's data function gave it other examples
+    # For a preset, the splits are raw until this has been given the model, which brings the preprocessing.
+    preprocess: Callable[[Any], Examples] | None = None
 
 
 def split(count: int, fraction: float, seed: int | None) -> tuple[np.ndarray, np.ndarray]:

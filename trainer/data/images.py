@@ -17,6 +17,7 @@ from trainer.errors import BadInput
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp")
 LARGEST_SHIFT = 0.125  # of the image's size
 PARALLEL = tf.data.AUTOTUNE
+type Converter = Callable[[tf.Tensor], tf.Tensor] | None  # a preset's own way to resize and scale an image
 
 
 def image_folder(
@@ -70,8 +71,11 @@ def _pixels(contents: tf.Tensor) -> tf.Tensor:
     return tf.ensure_shape(tf.io.decode_image(contents, channels=3, expand_animations=False), [None, None, 3])
 
 
-def decode(contents: tf.Tensor, shape: list[int]) -> tf.Tensor:
-    """Pixels from 0 to 255."""
+def decode(contents: tf.Tensor, shape: list[int], convert: Converter = None) -> tf.Tensor:
+    """Pixels from 0 to 255, unless `convert` scales them."""
+    if convert:
+        image = tf.image.rgb_to_grayscale(_pixels(contents)) if shape[2] == 1 else _pixels(contents)
+        return tf.ensure_shape(tf.cast(convert(tf.cast(image, tf.float32)), tf.float32), shape)
     image = tf.image.resize(_pixels(contents), shape[:2])
     return tf.image.rgb_to_grayscale(image) if shape[2] == 1 else image
 
@@ -105,14 +109,19 @@ class ImageFiles:
         seed: int | None,
         augment: bool,
         devices: Devices,
+        convert: Converter = None,
     ) -> None:
         self._devices = devices
         self._files, self._labels, self._shape, self._seed, self._augment = files, labels, shape, seed or 0, augment
+        self._convert = convert
+
+    def converted_by(self, convert: Converter, shape: list[int]) -> ImageFiles:
+        return ImageFiles(self._files, self._labels, shape, self._seed, self._augment, self._devices, convert)
 
     def batched(self, batch_size: int, shuffle: bool) -> Stream:
         @tf.function(autograph=False)
         def load(file: tf.Tensor, label: tf.Tensor, seed: tf.Tensor) -> tuple:
-            image = decode(tf.io.read_file(file), self._shape)
+            image = decode(tf.io.read_file(file), self._shape, self._convert)
             return self._augmented(image, seed) if self._augment else image, label
 
         def open_pass(passes: int) -> tf.data.Dataset:
@@ -136,20 +145,22 @@ def _shape_of(description: Description) -> list[int]:
     return list(filter(None, description.input_shape))
 
 
-def read_inputs(path: Path, description: Description) -> tuple[Inputs, dict[str, list]]:
+def read_inputs(path: Path, description: Description, convert: Converter = None) -> tuple[Inputs, dict[str, list]]:
     files = _images_in(path) if path.is_dir() else [str(path)]
     if not files:
         raise BadInput(f"{path} holds no images. They must end in {', '.join(SUFFIXES)}.")
     _check_readable(np.array(files))
-    images = ImageFiles(np.array(files), np.zeros(len(files)), _shape_of(description), 0, False, HOST)
+    images = ImageFiles(np.array(files), np.zeros(len(files)), _shape_of(description), 0, False, HOST, convert)
     return images.batched(64, shuffle=False).open_pass(0), {"file": files}
 
 
-def serving_inputs(description: Description) -> tuple[Nest, Callable]:
+def serving_inputs(description: Description, convert: Converter = None) -> tuple[Nest, Callable]:
     """The exported model's signature, and the function that turns it into the model's input."""
 
     def preprocess(files: tf.Tensor) -> tf.Tensor:
         shape = _shape_of(description)
-        return tf.map_fn(lambda contents: decode(contents, shape), files, fn_output_signature=tf.TensorSpec(shape))
+        return tf.map_fn(
+            lambda contents: decode(contents, shape, convert), files, fn_output_signature=tf.TensorSpec(shape)
+        )
 
     return tf.TensorSpec([None], tf.string, "image_bytes"), preprocess

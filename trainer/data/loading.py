@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.aliases import UserData
-from trainer.config import targets
+from trainer.config import presets, targets
 from trainer.config.schema import Config
 from trainer.data import arrays, sharded
 from trainer.data.batches import Arrays, Batches
@@ -29,14 +29,21 @@ def load(config: Config, trained_on: Description | None = None, devices: Devices
     # `workers` alone could mean anything, such as a PyDataset's threads.
     if shards := targets.takes(config.data, "worker"):
         offered |= {"worker": devices.worker, "workers": devices.workers}
+    source = {"_target_": presets.SOURCES[config.data["_target_"]]} if presets.uses_preset(config) else {}
     with on_host():
-        found = targets.build(config.data, **offered)
+        found = targets.build(config.data | source, **offered)
         if isinstance(found, Examples):
             return found
         examples = _from_users_function(found, config, trained_on)
         if not shards or devices.workers == 1:
             return examples
         return sharded.described_alike(examples, lambda agreed: _from_users_function(found, config, agreed), devices)
+
+
+def for_model(examples: Examples, model: keras.Model) -> Examples:
+    """Through a preset's own preprocessing, which also completes their description."""
+    with on_host():
+        return examples.preprocess(model) if examples.preprocess else examples
 
 
 def _is_stream(part: UserData) -> bool:

@@ -36,7 +36,7 @@ def table(
     target = file.find(target)
     left_out, named = {target, *map(file.find, ignore)}, set(map(file.find, categorical))
     train, validation = split(file.rows, validation_fraction, seed)
-    y, description = _target(file, target, "classification" if target in named else task, trained_on)
+    y, description = read_target(file, target, "classification" if target in named else task, trained_on)
     if trained_on:
         columns = trained_on.encoding["columns"]
         read = [_read(file, column) for column in columns]
@@ -53,7 +53,9 @@ def table(
     return Examples(splits[0], splits[1] if len(validation) else None, description)
 
 
-def _target(file: TableFile, name: str, task: str | None, known: Description | None) -> tuple[np.ndarray, Description]:
+def read_target(
+    file: TableFile, name: str, task: str | None, known: Description | None
+) -> tuple[np.ndarray, Description]:
     task = known.task if known else task
     numbers = None if task == "classification" else file.numbers(name, required=task == "regression")
     if numbers is not None:

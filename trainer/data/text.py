@@ -1,6 +1,5 @@
 """Next-character training on a text file."""
 
-import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.aliases import Nest
-from trainer.data import paths
+from trainer.data import paths, text_files
 from trainer.data.examples import Description, Examples, Inputs
 from trainer.errors import BadInput
 
@@ -16,8 +15,7 @@ UNKNOWN = "\ufffd"  # token 0, for a character that the training text lacks
 
 
 def _code_points(text: str) -> np.ndarray:
-    # Systems differ in whether they save an accent with its letter or after it.
-    return np.frombuffer(unicodedata.normalize("NFC", text).encode("utf-32-le"), "<u4")
+    return np.frombuffer(text_files.composed(text).encode("utf-32-le"), "<u4")
 
 
 def _tokens(points: np.ndarray, alphabet: np.ndarray) -> np.ndarray:
@@ -29,9 +27,7 @@ def _tokens(points: np.ndarray, alphabet: np.ndarray) -> np.ndarray:
 def text_file(
     path: str, length: int, encoding: str, validation_fraction: float, trained_on: Description | None = None
 ) -> Examples:
-    points = _code_points(paths.read_text(paths.existing(path), encoding))
-    if not points.all():
-        raise BadInput(f"{path} has NUL characters, so it is not {encoding} text. Set data.encoding, such as utf-16.")
+    points = _code_points(text_files.read(paths.existing(path), encoding))
     windows = (len(points) - 1) // length
     held_out = int(np.ceil(windows * validation_fraction))
     if windows <= held_out:

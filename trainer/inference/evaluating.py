@@ -24,13 +24,13 @@ def evaluate(trained: Trained, other_data: bool) -> Logs:
         raise BadInput("The run was made by trainer.fit, so it names no data. Add, say, data=npz data.path=FILE.")
     if other_data and "validation_fraction" in config.data:
         config.data["validation_fraction"] = 0
-    examples = loading.load(config, trained.description, trained.devices)
+    examples = loading.for_model(loading.load(config, trained.description, trained.devices), model)
     part = examples.train if examples.validation is None else examples.validation
     data = loading.batched(examples, part, config.train.batch_size or 64, False, trained.devices)
     description = trained.description or examples.description
     y_pred = assembly.check_fit(model, examples.description, some_inputs(data)) if examples.description else None
     if config.model:
-        compile_model(model, replace(config, schedule={}), description, y_pred, None)
+        compile_model(model, replace(config, optimizer={}, schedule={}), description, y_pred, None)
     feed = feed_for(data, trained.devices)
     if feed.endless:
         raise BadInput("The data never ends, so it cannot be scored whole. Have the data function return one pass.")

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from trainer.aliases import Nest
+from trainer.config.presets import uses_preset
 from trainer.devices import cudnn
 from trainer.errors import BadInput
 from trainer.inference.trained import Trained
@@ -24,6 +25,8 @@ def export(trained: Trained, format: str, output: Path) -> None:
             draft = Path(folder, output.name)
             if format == "saved_model":
                 _saved_model(trained, draft)
+            elif format == "preset":
+                _preset(trained, draft)
             else:
                 trained.model.export(draft, format, verbose=False, input_signature=[_model_inputs(trained)])
             # Only the run's own earlier export can be in the way.
@@ -36,8 +39,14 @@ def export(trained: Trained, format: str, output: Path) -> None:
         raise BadInput(f"Cannot write {output}: {error.strerror}. Choose another --output.") from None
 
 
+def _preset(trained: Trained, path: Path) -> None:
+    if not uses_preset(trained.config):
+        raise BadInput("--format preset is for runs of model=preset. Leave it out, to get a SavedModel.")
+    trained.model.save_to_preset(str(path))
+
+
 def _model_inputs(trained: Trained) -> Nest:
-    if trained.description:
+    if trained.description and not uses_preset(trained.config):
         return tf.TensorSpec([None, *trained.description.input_shape], trained.input_dtype, "inputs")
     if not getattr(trained.model, "inputs", None):
         raise BadInput("The run does not record this model's inputs. Load it in Python and call model.export().")
@@ -49,7 +58,7 @@ def _saved_model(trained: Trained, path: Path) -> None:
     model, encoded = trained.model, _model_inputs(trained)
     raw, preprocess = encoded, lambda inputs: inputs
     if hasattr(trained.source, "serving_inputs"):
-        raw, preprocess = trained.source.serving_inputs(trained.description)
+        raw, preprocess = trained.source.serving_inputs(*trained.source_arguments)
     archive = keras.export.ExportArchive()
     archive.track(model)
     archive.add_endpoint("serve", lambda inputs: model(preprocess(inputs), training=False), [raw])

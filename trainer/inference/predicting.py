@@ -1,6 +1,8 @@
 """From raw files to a CSV of predictions."""
 
 import csv
+import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
@@ -13,26 +15,28 @@ import tensorflow as tf
 
 from trainer.aliases import Nest
 from trainer.compilation.compiler import Compiler
-from trainer.data import paths
+from trainer.data import paths, text_files
+from trainer.data.batches import first_rows
 from trainer.data.examples import Inputs
-from trainer.devices import cudnn
+from trainer.devices import cudnn, on_host
 from trainer.errors import BadInput
+from trainer.inference.generating import Sampling, continuations
 from trainer.inference.kernel_plan import kernel_plan
 from trainer.inference.trained import Trained
 from trainer.models.optimizer_and_loss import gives_logits
 from trainer.storage import files
 
 BATCH_VALUES = 2**17  # per call: many rows of a table, or a few images
+FILE_NAME = re.compile(r"\S*(/\S*|\.[a-zA-Z]\w*)|.*\.(txt|jsonl?|csv|tsv|parquet)")
 
 
-def write_predictions(trained: Trained, source: Path, output: Path | None) -> None:
-    description = trained.description
-    source = paths.existing(source, folder=source.is_dir() and bool(description and description.source == "images"))
-    x, columns = trained.source.read_inputs(source, description)
-    positions = columns.pop("position", None)
-    columns = {name: list(map(as_text, values)) for name, values in columns.items()}
-    with trained.devices.on_first(), cudnn.where_it_runs(trained.model, trained.devices.names[0]):
-        columns |= _predictions(trained, x, positions)
+def write_predictions(trained: Trained, given: str, output: Path | None, sampling: Sampling | None = None) -> None:
+    kind = trained.description.source if trained.description else "arrays"
+    source = _file_or_text(given, kind)
+    if sampling and kind != "preset_text":
+        raise BadInput("--max-tokens and --temperature are for a language model of model=preset. Leave them out.")
+    with trained.devices.on_first():
+        columns = _generated(trained, source, sampling) if kind == "preset_text" else _predicted(trained, source)
     with ExitStack() as stack:
         file: Any = sys.stdout
         try:
@@ -44,6 +48,33 @@ def write_predictions(trained: Trained, source: Path, output: Path | None) -> No
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(columns)
         writer.writerows(zip(*columns.values(), strict=True))
+
+
+def _file_or_text(given: str, kind: str) -> Path | str:
+    path = Path(os.path.expanduser(given))
+    # A mistyped file name must not pass for a prompt.
+    if kind in ("preset_text", "preset_table") and not (given and (path.exists() or FILE_NAME.fullmatch(given))):
+        return given
+    return paths.existing(path, folder=path.is_dir() and kind in ("images", "preset_images"))
+
+
+def _generated(trained: Trained, source: Path | str, sampling: Sampling | None) -> dict[str, Any]:
+    data = trained.config.data
+    if isinstance(source, Path):
+        prompts = text_files.each_text(source, data["encoding"], data.get("text"))
+    else:
+        prompts = [text_files.composed(source)]
+    texts = continuations(trained.model, prompts, sampling or Sampling(), trained.config.seed)
+    return {"text": list(map(as_text, prompts)), "prediction": list(map(as_text, texts))}
+
+
+def _predicted(trained: Trained, source: Path | str) -> dict[str, Any]:
+    with on_host():
+        x, columns = trained.source.read_inputs(source, *trained.source_arguments)
+    positions = columns.pop("position", None)
+    columns = {name: list(map(as_text, values)) for name, values in columns.items()}
+    with cudnn.where_it_runs(trained.model, trained.devices.names[0]):
+        return columns | _predictions(trained, x, positions)
 
 
 def as_text(value: str) -> str:
@@ -75,7 +106,7 @@ def _predictions(trained: Trained, x: Inputs, positions: list[int] | None) -> di
         values = outputs.argmax(-1) if labelled else outputs.reshape(len(outputs), -1)
         names = ["prediction"] if values.shape[1] == 1 else [f"prediction_{n}" for n in range(values.shape[1])]
         return dict(zip(names, values.T.astype(str).tolist(), strict=True))
-    chances = probabilities(outputs, gives_logits(model(next(_batches(x))[:2], training=False))).numpy()
+    chances = probabilities(outputs, gives_logits(model(first_rows(next(_batches(x)), 2), training=False))).numpy()
     classes = np.array([as_text(str(name)) for name in description.class_names or range(chances.shape[1])], object)
     return {"prediction": classes[chances.argmax(-1)], "probability": chances.max(-1).round(6).astype(str).tolist()}
 

@@ -8,14 +8,15 @@ import keras
 import tensorflow as tf
 
 from trainer.config import targets
+from trainer.config.presets import uses_preset
 from trainer.config.schema import Config
 from trainer.data.examples import Description
 from trainer.devices import Devices, cudnn
 from trainer.errors import BadInput
-from trainer.models import assembly, pretrained
+from trainer.models import assembly, presets, pretrained
 from trainer.storage.run_folder import RunFolder
 
-SOURCES = ("arrays", "tables", "images", "text")
+SOURCES = ("arrays", "tables", "images", "text", *presets.TASKS)
 
 
 class Trained:
@@ -39,6 +40,8 @@ class Trained:
 
     def _model(self) -> keras.Model:
         folder, target = self.folder, self.config.model.get("_target_", "trainer.")
+        if uses_preset(self.config):
+            return presets.restored(folder.model_file)
         if target.startswith("trainer.") and folder.model_file.exists():
             for module in self.config.imports:
                 targets.resolve(module)
@@ -62,6 +65,11 @@ class Trained:
     @property
     def input_dtype(self) -> str:
         return "int32" if self.description and self.description.vocabulary else "float32"
+
+    @property
+    def source_arguments(self) -> tuple:
+        """For the source's `read_inputs` and `serving_inputs`. A preset's preprocessing is part of the model."""
+        return (self.description, self.model) if uses_preset(self.config) else (self.description,)
 
     @property
     def source(self) -> ModuleType:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from trainer.aliases import Nest
 from trainer.config import targets
@@ -16,6 +15,8 @@ from trainer.data.examples import Description
 from trainer.devices import cudnn
 from trainer.errors import BadInput
 from trainer.internals import keras_private
+
+LORA_FIRST_FACTORS = ("lora_kernel_a", "lora_embeddings_a")
 
 
 def build(config: Config, data: Description | None) -> keras.Model:
@@ -33,14 +34,13 @@ def build(config: Config, data: Description | None) -> keras.Model:
     return model
 
 
-def check_fit(model: keras.Model, data: Description, x: tf.Tensor) -> Nest:
+def check_fit(model: keras.Model, data: Description, x: Nest) -> Nest:
     """Returns the model's output for the batch `x`."""
     try:
         wanted = model.input_shape if isinstance(model, keras.Sequential | keras.Function) else None
     except AttributeError:
         wanted = None
-    got = tuple(x.shape[1:])
-    if isinstance(wanted, tuple) and not _shapes_fit(wanted[1:], got):
+    if isinstance(wanted, tuple) and not _shapes_fit(wanted[1:], got := tuple(x.shape[1:])):
         raise BadInput(f"The model takes examples shaped {wanted[1:]}, and the data's are {got}. Change one of them.")
     with cudnn.generic_loops(model):
         y_pred = keras_private.call_model(model, x, training=False)
@@ -78,7 +78,11 @@ def load_weights(model: keras.Model, path: Path) -> None:
 def adapt(model: keras.Model, train: Train) -> None:
     """Start from other weights, and freeze layers."""
     if train.initial_weights:
+        # Loading sets both of LoRA's factors to zero, and then neither would ever get a gradient.
+        factors = [(weight, weight.numpy()) for weight in model.weights if weight.name in LORA_FIRST_FACTORS]
         load_weights(model, Path(train.initial_weights).expanduser())
+        for weight, value in factors:
+            weight.assign(value)
     layers = keras_private.layers_of(model)[1:]
     for pattern in train.freeze:
         matching = [layer for layer in layers if fnmatch.fnmatchcase(layer.name, pattern)]

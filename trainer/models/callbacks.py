@@ -6,8 +6,10 @@ from typing import Any
 import keras
 
 from trainer.config import targets
+from trainer.config.presets import uses_lora
 from trainer.config.schema import Config
 from trainer.errors import BadInput
+from trainer.models.frozen_base import WithoutBase
 
 
 def configured_callbacks(config: Config) -> list[keras.callbacks.Callback]:
@@ -20,7 +22,8 @@ def configured_callbacks(config: Config) -> list[keras.callbacks.Callback]:
     train = config.train
     if train.patience is not None or train.keep_best:
         patience = sys.maxsize if train.patience is None else train.patience
-        callbacks.append(Stopping(train.monitor, patience=patience, restore_best_weights=train.keep_best))
+        kind = LoraStopping if uses_lora(config) else Stopping
+        callbacks.append(kind(train.monitor, patience=patience, restore_best_weights=train.keep_best))
     return callbacks
 
 
@@ -31,3 +34,10 @@ class Stopping(keras.callbacks.EarlyStopping):
         if self.monitor not in logs:
             raise BadInput(f"train.monitor={self.monitor} is not logged. Choose from: {', '.join(logs)}.")
         super().on_epoch_end(epoch, logs)
+
+
+class LoraStopping(Stopping):
+    """Its best weights go into every checkpoint, so they leave out the frozen ones too."""
+
+    def set_model(self, model: keras.Model) -> None:
+        super().set_model(WithoutBase(model))

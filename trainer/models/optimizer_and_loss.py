@@ -2,24 +2,36 @@
 
 import keras
 
-from trainer.aliases import Json, Nest
+from trainer.aliases import Json, Nest, Record
 from trainer.config import targets
+from trainer.config.loading import ASKED
+from trainer.config.presets import uses_preset
 from trainer.config.schema import Config
 from trainer.data.examples import Description
 from trainer.errors import BadInput
 from trainer.internals import keras_private
+from trainer.models import own_compile
 from trainer.models.hooks import has_own
 
 KEPT = ("loss", "loss_weights", "metrics", "weighted_metrics")
+PER_TOKEN = "mean_with_sample_weight"
 
 
 def compile_model(
     model: keras.Model, config: Config, data: Description | None, y_pred: Nest, updates: int | None
 ) -> None:
-    optimizer = make_optimizer(config, updates)
-    if type(model).compile is not keras.Model.compile and model.compiled:
-        # Only the user's own `compile` knows what it takes.
-        return
+    """A config without an optimizer compiles the model for scoring, with one that needs no memory."""
+    optimizer = make_optimizer(config, updates) if config.optimizer else keras.optimizers.SGD()
+    own_compile.refuse_unused_optimizer(model, config)
+    if data and uses_preset(config):
+        model.compile(optimizer, **_preset_objective(config, data, y_pred))
+    elif has_own(model, "compile") and model.compiled:
+        _amend(model, config, optimizer, y_pred)
+    else:
+        model.compile(optimizer, **_objective(model, config, data, y_pred))
+
+
+def _objective(model: keras.Model, config: Config, data: Description | None, y_pred: Nest) -> Record:
     own = keras_private.compile_arguments(model) if model.compiled else {}
     loss, metrics = _usual_loss(data, y_pred) if data else (None, None)
     if has_own(model, "train_step") or has_own(model, "compute_loss"):
@@ -28,14 +40,47 @@ def compile_model(
         raise BadInput("The loss does not follow from this data. Set loss=NAME, or compile the model yourself.")
     chosen = {"loss": loss, "metrics": metrics} if not own.get("loss") else {}
     chosen |= {key: value for key, value in own.items() if key in KEPT and value is not None}
+    return chosen | _configured(config, y_pred)
+
+
+def _preset_objective(config: Config, data: Description, y_pred: Nest) -> Record:
+    if data.task != "next_token":
+        loss, metrics = _usual_loss(data, y_pred)
+        return {"loss": loss, "metrics": metrics} | _configured(config, y_pred)
+    # Padding has no weight. KerasHub's own loss would count it among the tokens, and so would a metric without weights.
+    chosen = _configured(config, y_pred, reduction=PER_TOKEN)
+    return {
+        "loss": chosen.get("loss", keras.losses.SparseCategoricalCrossentropy(from_logits=True, reduction=PER_TOKEN)),
+        "weighted_metrics": chosen.get("metrics", [keras.metrics.SparseCategoricalAccuracy("accuracy")]),
+    }
+
+
+def _amend(model: keras.Model, config: Config, optimizer: keras.Optimizer, y_pred: Nest) -> None:
+    """Changes what the user has set in a model that its own `compile` has prepared, and nothing else."""
+    own_compile.refuse_unused_objective(model, config)
+    changes = _configured(config, y_pred) | ({"optimizer": optimizer} if own_compile.optimizer_keys(config) else {})
+    if not changes:
+        return
+    own = keras_private.compile_arguments(model) | {"optimizer": model.optimizer}
+    if "metrics" in changes and own["weighted_metrics"] and not own["metrics"]:  # as a language model has them
+        changes["weighted_metrics"], changes["metrics"] = changes["metrics"], None
+    loss = model.loss
+    # Keras's, since the model's would need its other arguments again. What it has stored stays.
+    keras.Model.compile(model, **own | changes)
+    model.loss = changes.get("loss", loss)
+
+
+def _configured(config: Config, y_pred: Nest, **loss_options: str) -> Record:
+    """The arguments of `compile` that the config's `loss` and `metrics` give."""
+    chosen: Record = {}
     if config.loss is not None:
-        chosen["loss"] = _loss(targets.build(config.loss), y_pred)
+        chosen["loss"] = _loss(targets.build(config.loss), y_pred, **loss_options)
     if config.metrics is not None:
         listed = config.metrics if isinstance(config.metrics, list | dict) else [config.metrics]
         chosen["metrics"] = (
             [_metric(one) for one in targets.build(listed)] if isinstance(listed, list) else targets.build(listed)
         )
-    model.compile(optimizer, **chosen)
+    return chosen
 
 
 def gives_logits(y_pred: Nest) -> bool:
@@ -59,7 +104,7 @@ def _usual_loss(data: Description, y_pred: Nest) -> tuple[Json, Json]:
     return kind(from_logits=logits), ["accuracy"]
 
 
-def _loss(chosen: Json, y_pred: Nest) -> keras.Loss:
+def _loss(chosen: Json, y_pred: Nest, **options: str) -> keras.Loss:
     if not isinstance(chosen, str):
         return chosen
     try:
@@ -68,8 +113,8 @@ def _loss(chosen: Json, y_pred: Nest) -> keras.Loss:
         raise BadInput(f"loss={chosen} is not in keras.losses. Try mse or sparse_categorical_crossentropy.") from None
     # By name alone, Keras takes a cross-entropy's input for probabilities, which would silently misread logits.
     name = getattr(found, "name", None) or found.__name__
-    if name.endswith("crossentropy") and not keras.tree.is_nested(y_pred):
-        return getattr(keras.losses, name.title().replace("_", ""))(from_logits=bool(gives_logits(y_pred)))
+    if name.endswith("crossentropy") and y_pred is not None and not keras.tree.is_nested(y_pred):
+        return getattr(keras.losses, name.title().replace("_", ""))(from_logits=bool(gives_logits(y_pred)), **options)
     return chosen
 
 
@@ -83,7 +128,7 @@ def _metric(chosen: Json) -> keras.Metric:
 
 
 def make_optimizer(config: Config, updates: int | None) -> keras.Optimizer:
-    settings = {key: value for key, value in config.optimizer.items() if value is not None}
+    settings = {key: value for key, value in config.optimizer.items() if value is not None and key != ASKED}
     rate = settings.get("learning_rate")
     rate = float(rate) if isinstance(rate, int) else rate
     if config.schedule.get("_target_"):

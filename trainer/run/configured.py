@@ -24,6 +24,8 @@ def job_of(config: Config, devices: Devices) -> Job:
         keras.utils.set_random_seed(config.seed)
     examples = loading.load(config, devices=devices)
     description = examples.description
+    model = assembly.build(config, description)
+    examples = loading.for_model(examples, model)
     batches = loading.batched(examples, examples.train, train.batch_size, train.shuffle is not False, devices)
     validation = None
     if examples.validation is not None:
@@ -33,7 +35,6 @@ def job_of(config: Config, devices: Devices) -> Job:
 
     length = lengths.settled(train)
     updates = _updates(config, length, steps_per_pass(batches, devices))
-    model = assembly.build(config, description)
     y_pred = assembly.check_fit(model, description, some_inputs(batches)) if description else None
     assembly.adapt(model, train)
     compile_model(model, config, description, y_pred, updates)

@@ -17,7 +17,7 @@ def new_path(config: Config) -> Path:
     model, data = (targets.short_name(group.get("_target_")) for group in (config.model, config.data))
     mode = "auto" if config.compile.measure else compile_group(config.compile.run_eagerly, config.compile.jit_compile)
     source = config.data.get("name") or Path(str(config.data.get("path") or data)).stem
-    parts = [time.strftime("%Y%m%d-%H%M%S"), config.model.get("name") or model, source, mode]
+    parts = [time.strftime("%Y%m%d-%H%M%S"), Path(str(config.model.get("name") or model)).name, source, mode]
     parts += [config.distribute.strategy] if config.distribute.strategy != "single" else []
     return Path("runs", slug("-".join(map(str, [*parts, secrets.token_hex(2)]))))
 

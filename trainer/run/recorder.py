@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 from trainer.aliases import Record
+from trainer.config.presets import uses_preset
 from trainer.config.schema import Config
 from trainer.diagnostics.profiler import Profiler
 from trainer.engine import identity
@@ -106,7 +107,8 @@ class Recorder:
     def save_model(self) -> None:
         model = self._loop.model
         if self._writes and self._loop.session.state.is_finite():
-            keras_file.save(model, self._folder, self._logger.info)
+            with keras_file.without_optimizer(model) if uses_preset(self._config) else nullcontext():
+                keras_file.save(model, self._folder, self._logger.info)
             # By this a script is known to have loaded that file, and to go on from it.
             self._facts |= {} if self._config.model else {"final_weights": identity.of_weights(model)}
 

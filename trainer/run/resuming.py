@@ -19,6 +19,7 @@ from trainer.engine.state import State
 from trainer.engine.timing import Timing
 from trainer.errors import BadInput
 from trainer.feeds import Position
+from trainer.models.frozen_base import frozen_base
 from trainer.run import calls, description, memories
 from trainer.run.job import Job
 from trainer.storage import checkpoints
@@ -28,8 +29,17 @@ from trainer.storage.run_folder import RunFolder
 TIMING_SAMPLES = 256
 
 
-def _named(state: State) -> dict[str, keras.Variable]:
-    return {f"{group}/{index}": one for group, members in state.groups().items() for index, one in enumerate(members)}
+def _named(state: State, config: Config) -> dict[str, keras.Variable]:
+    """The variables that a checkpoint stores."""
+    base = set(map(id, frozen_base(config, state.model)))
+    every = {f"{group}/{index}": one for group, members in state.groups().items() for index, one in enumerate(members)}
+    return {name: one for name, one in every.items() if id(one) not in base}
+
+
+def _base_digest(config: Config, model: keras.Model) -> str | None:
+    """Stands in a checkpoint for the weights that it leaves out."""
+    base = frozen_base(config, model)
+    return identity.of_tensors([weight.value.read_value() for weight in base]) if base else None
 
 
 class Keeper:
@@ -71,7 +81,7 @@ class Keeper:
         with self._hooked.applied_unless_refused(record.get("hooked", [])):
             self.trace()
             self._check_fits(checkpoint)
-        for name, variable in _named(loop.ready.session.state).items():
+        for name, variable in _named(loop.ready.session.state, self._config).items():
             if name in checkpoint.tensors:
                 variable.assign(checkpoint.tensors.pop(name))
         loop.ready.session.state.settle()
@@ -100,7 +110,13 @@ class Keeper:
             raise calls.another(part, folder, changed_by_hooks=len(self._callbacks.list.callbacks) > 1)
         if place.must_start_as:
             calls.check_start(place, self._start(place.must_start_as), folder)
-        expected = {name: tuple(variable.shape) for name, variable in _named(self._loop.ready.session.state).items()}
+        config, state = self._config, self._loop.ready.session.state
+        if checkpoint.record.get("base") != _base_digest(config, state.model):
+            raise BadInput(
+                f"The weights of {config.train.initial_weights or config.model['name']} have changed since this run "
+                "began, and its LoRA checkpoint fits only the earlier ones. Restore those, or choose another run_dir."
+            )
+        expected = {name: tuple(variable.shape) for name, variable in _named(state, config).items()}
         if "calls" not in checkpoint.record:  # the first release stored only what Keras tracks
             expected = {name: shape for name, shape in expected.items() if not name.startswith("other/")}
         stored = {name: np.shape(value) for name, value in checkpoint.tensors.items()}
@@ -111,8 +127,9 @@ class Keeper:
 
     def checkpoint(self, choice: Record) -> Checkpoint:
         loop = self._loop
-        record = self.place.record() | {
+        record: Record = self.place.record() | {
             "identity": self.described,
+            "base": _base_digest(self._config, loop.model),
             "hooked": self._hooked_changes,
             "seed": loop.ready.seed,
             "choice": choice | {"trials": []},
@@ -123,7 +140,7 @@ class Keeper:
             "callbacks": self._of_callbacks.memory(),
             "data": self._of_data.memory(),
         }
-        return Checkpoint(_named(loop.session.state), record)
+        return Checkpoint(_named(loop.session.state, self._config), record)
 
 
 class Checkpointer(Observer):

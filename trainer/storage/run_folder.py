@@ -11,6 +11,7 @@ import yaml
 
 from trainer.aliases import Record
 from trainer.config.environment import without_secrets
+from trainer.config.presets import uses_preset
 from trainer.config.schema import Config, flatten
 from trainer.errors import BadInput
 from trainer.storage import files
@@ -20,6 +21,7 @@ FORMAT = 1
 RESUMABLE = (
     *("compile.", "distribute.", "checkpoint.", "profile."),
     *("train.epochs", "train.steps", "train.patience", "data.path", "imports", "deterministic"),
+    "optimizer._asked_",  # earlier releases did not note it
 )
 
 
@@ -150,7 +152,8 @@ class RunFolder:
 def _as_saved(config: Config) -> Record:
     """With absolute paths to its inputs, so that the run can be resumed from any folder."""
     saved = asdict(config)
-    for group, key in (("data", "path"), ("model", "path"), ("train", "initial_weights")):
+    model_path = "name" if uses_preset(config) else "path"
+    for group, key in (("data", "path"), ("model", model_path), ("train", "initial_weights")):
         value = saved[group].get(key)
         if isinstance(value, str) and os.path.exists(os.path.expanduser(value)):
             saved[group][key] = os.path.abspath(os.path.expanduser(value))

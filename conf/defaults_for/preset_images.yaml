@@ -1,0 +1,1 @@
+size: null  # the preset's own if null

@@ -1,0 +1,61 @@
+"""Continuing prompts with a fine-tuned language model."""
+
+import itertools
+from dataclasses import dataclass
+
+import keras
+import numpy as np
+
+from trainer.data import tokens
+from trainer.errors import BadInput
+from trainer.models.presets import keras_hub
+
+PROMPTS_AT_ONCE = 8
+LENGTH_STEP = 32  # each length is traced anew, so lengths are rounded up
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How a prompt is continued."""
+
+    max_tokens: int = 64
+    temperature: float = 0.0  # 0 always takes the likeliest token
+
+
+def continuations(task: keras.Model, prompts: list[str], sampling: Sampling, seed: int | None) -> list[str]:
+    samplers, tokenizer = keras_hub().samplers, task.preprocessor.tokenizer
+    rows = [np.concatenate([tokens.start_tokens(task), ids]).astype("int32") for ids in tokens.tokenised(task, prompts)]
+    limit = tokens.positions(task)
+    for number, row in enumerate(rows, 1):
+        if not len(row):
+            raise BadInput(f"Prompt {number} is empty, and this model needs a token to start from. Write one.")
+        if limit and len(row) >= limit:
+            raise BadInput(f"Prompt {number} has {len(row)} tokens, and the model reads {limit} in all. Shorten it.")
+    sampler = samplers.RandomSampler(seed, temperature=sampling.temperature) if sampling.temperature else "greedy"
+    task.compile(sampler=sampler)
+    stops = [getattr(tokenizer, name) for name in ("end_token_id", "end_token2_id") if hasattr(tokenizer, name)]
+    texts = []
+    for batch in itertools.batched(rows, PROMPTS_AT_ONCE, strict=False):
+        length = -(-(max(map(len, batch)) + sampling.max_tokens) // LENGTH_STEP) * LENGTH_STEP
+        inputs = tokens.model_inputs(task, tokens.ragged(batch), min(length, limit or length))
+        for prompt, generated in zip(batch, _generated(task, inputs, stops), strict=True):
+            following = generated[len(prompt) :][: sampling.max_tokens]
+            texts.append(
+                _text_after(tokenizer, prompt.tolist(), [*itertools.takewhile(lambda t: t not in stops, following)])
+            )
+    return texts
+
+
+def _generated(task: keras.Model, inputs: dict, stops: list[int]) -> list[list[int]]:
+    """Without its preprocessor, a task gives tokens. Only those can be cut to the same number for every prompt."""
+    preprocessor, task.preprocessor = task.preprocessor, None
+    try:
+        return task.generate(inputs, stop_token_ids=stops)["token_ids"].tolist()
+    finally:
+        task.preprocessor = preprocessor
+
+
+def _text_after(tokenizer: keras.Layer, prompt: list[int], following: list[int]) -> str:
+    """Decoded with the prompt, since some tokenizers drop the space before a first word."""
+    before, whole = tokenizer.detokenize([prompt, prompt + following])
+    return whole.removeprefix(before)
