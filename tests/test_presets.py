@@ -51,9 +51,9 @@ def loaded(run="run"):
     return keras.saving.load_model(Path(run, "model.keras"))
 
 
-def served(strings):
+def served(strings, endpoint="serve"):
     exported = tf.saved_model.load("run/saved_model")
-    return exported.serve(tf.constant(strings))
+    return getattr(exported, endpoint)(tf.constant(strings))
 
 
 def table(result):
@@ -169,6 +169,8 @@ def test_a_language_model_generates_and_exports_without_its_base(cli, language):
     x = task.preprocessor.generate_preprocess(prompts)
     cli("export", "run")
     np.testing.assert_allclose(served(prompts), task(x), atol=1e-5)
+    generated = [text.decode().replace("!", "") for text in served(prompts, "generate").numpy()]
+    assert generated == task.generate(prompts, strip_prompt=True)
     cli("export", "run", "--format", "preset")
     np.testing.assert_allclose(keras_hub.models.CausalLM.from_preset("run/preset")(x), task(x), atol=1e-6)
 
@@ -182,6 +184,10 @@ def test_a_text_classifier_learns_under_lora(cli, reviews):
     assert json.loads(cli("evaluate", "run").out)["loss"] == pytest.approx(loss, rel=1e-3)
     again = cli("evaluate", "run", "data=csv", "data.path=reviews.csv", "data.target=liked")
     assert json.loads(again.out)["loss"] == pytest.approx(loss, rel=1e-3)
+
+    assert "another kind of data" in cli("evaluate", "run", "data=text", "data.path=reviews.csv", status=2).err
+    saved = ["model=saved", "model.path=run", "data=csv", "data.path=reviews.csv", "data.target=liked"]
+    assert "train.initial_weights=RUN" in cli(*saved, status=2).err
 
     Path("new.txt").write_text("\n".join(TEXTS))
     rows = table(cli("predict", "run", "new.txt"))

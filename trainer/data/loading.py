@@ -29,7 +29,7 @@ def load(config: Config, trained_on: Description | None = None, devices: Devices
     # `workers` alone could mean anything, such as a PyDataset's threads.
     if shards := targets.takes(config.data, "worker"):
         offered |= {"worker": devices.worker, "workers": devices.workers}
-    source = {"_target_": presets.SOURCES[config.data["_target_"]]} if presets.uses_preset(config) else {}
+    source = {"_target_": _preset_source(config, trained_on)} if presets.uses_preset(config) else {}
     with on_host():
         found = targets.build(config.data | source, **offered)
         if isinstance(found, Examples):
@@ -38,6 +38,13 @@ def load(config: Config, trained_on: Description | None = None, devices: Devices
         if not shards or devices.workers == 1:
             return examples
         return sharded.described_alike(examples, lambda agreed: _from_users_function(found, config, agreed), devices)
+
+
+def _preset_source(config: Config, trained_on: Description | None) -> str:
+    source = presets.SOURCES[config.data["_target_"]]
+    if trained_on and not source.startswith(f"trainer.data.{trained_on.source}."):
+        raise BadInput("The preset was trained on another kind of data. Leave data= out, and set data.path alone.")
+    return source
 
 
 def for_model(examples: Examples, model: keras.Model) -> Examples:

@@ -40,7 +40,7 @@ def labelled_texts(
     target = file.find(target)
     named = set(map(file.find, categorical))
     y, description = read_target(file, target, "classification" if target in named else task, trained_on)
-    columns = text_files.listed(text) or (trained_on.encoding["text"] if trained_on else [])
+    columns = text_files.listed(trained_on.encoding["text"] if trained_on else text)
     columns = list(map(file.find, columns)) or [_obvious_column(file, {target, *named, *map(file.find, ignore)})]
     if target in columns:
         raise BadInput(f"data.text and data.target both name {target}. Name another column as the text.")
@@ -95,7 +95,7 @@ def _token_rows(task: keras.Model, texts: list[str]) -> list[np.ndarray]:
 
 def read_inputs(source: Path | str, description: Description, task: keras.Model) -> tuple[Inputs, dict[str, list]]:
     """A table with the columns that it was trained on, a file with a text on each line, or one text."""
-    columns, encoding = description.encoding["text"], description.encoding["encoding"]
+    columns, encoding = text_files.listed(description.encoding["text"]), description.encoding["encoding"]
     if isinstance(source, str):
         texts = [text_files.composed(source)]
     elif source.suffix.lower() in TABLES:

@@ -11,6 +11,7 @@ from trainer.aliases import Nest
 from trainer.config.presets import uses_preset
 from trainer.devices import cudnn
 from trainer.errors import BadInput
+from trainer.inference.generating import generating_endpoint
 from trainer.inference.trained import Trained
 
 
@@ -66,4 +67,6 @@ def _saved_model(trained: Trained, path: Path) -> None:
     if trained.description and trained.description.class_names:
         names = trained.description.class_names
         archive.add_endpoint("class_names", lambda: tf.constant(names), [])
+    if trained.description and trained.description.source == "preset_text":
+        archive.add_endpoint("generate", generating_endpoint(model), [raw])
     archive.write_out(str(path), verbose=False)

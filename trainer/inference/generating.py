@@ -1,10 +1,12 @@
 """Continuing prompts with a fine-tuned language model."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from trainer.data import tokens
 from trainer.errors import BadInput
@@ -33,8 +35,7 @@ def continuations(task: keras.Model, prompts: list[str], sampling: Sampling, see
             raise BadInput(f"Prompt {number} has {len(row)} tokens, and the model reads {limit} in all. Shorten it.")
     sampler = samplers.RandomSampler(seed, temperature=sampling.temperature) if sampling.temperature else "greedy"
     task.compile(sampler=sampler)
-    stops = [getattr(tokenizer, name) for name in ("end_token_id", "end_token2_id") if hasattr(tokenizer, name)]
-    texts = []
+    stops, texts = _stop_tokens(tokenizer), []
     for batch in itertools.batched(rows, PROMPTS_AT_ONCE, strict=False):
         length = -(-(max(map(len, batch)) + sampling.max_tokens) // LENGTH_STEP) * LENGTH_STEP
         inputs = tokens.model_inputs(task, tokens.ragged(batch), min(length, limit or length))
@@ -44,6 +45,25 @@ def continuations(task: keras.Model, prompts: list[str], sampling: Sampling, see
                 _text_after(tokenizer, prompt.tolist(), [*itertools.takewhile(lambda t: t not in stops, following)])
             )
     return texts
+
+
+def generating_endpoint(task: keras.Model) -> Callable[[tf.Tensor], tf.Tensor]:
+    """For a SavedModel: from prompts to what likeliest follows them, within the length that the model trained on."""
+    task.compile(sampler="greedy")
+    tokenizer, stops = task.preprocessor.tokenizer, _stop_tokens(task.preprocessor.tokenizer)
+
+    def generate(text: tf.Tensor) -> tf.Tensor:
+        prompt = task.preprocessor.generate_preprocess(text)
+        whole = task.generate_step(prompt, stop_token_ids=stops)
+        is_stop = tf.reduce_any(whole["token_ids"][..., None] == stops, -1)
+        is_new = whole["padding_mask"] & ~prompt["padding_mask"] & ~is_stop
+        return tokenizer.detokenize(tf.ragged.boolean_mask(whole["token_ids"], is_new))
+
+    return generate
+
+
+def _stop_tokens(tokenizer: keras.Layer) -> list[int]:
+    return [getattr(tokenizer, name) for name in ("end_token_id", "end_token2_id") if hasattr(tokenizer, name)]
 
 
 def _generated(task: keras.Model, inputs: dict, stops: list[int]) -> list[list[int]]:

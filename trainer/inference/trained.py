@@ -36,6 +36,8 @@ class Trained:
             SOURCES.index(description.source)
         except ValueError, TypeError:
             raise BadInput(f"{self.folder.data_file} is damaged. Restore it from a copy.") from None
+        if uses_preset(self.config):  # a new file may have another encoding, or its text under another name
+            description.encoding |= {key: value for key in ("text", "encoding") if (value := self.config.data.get(key))}
         return description
 
     def _model(self) -> keras.Model:
