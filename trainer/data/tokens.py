@@ -90,7 +90,7 @@ class TokenRows:
             return self._dataset([first, *(others[place] for place in arrange(np.arange(len(others))))])
 
         # By its source, a run knows its data again when it resumes.
-        parts = (self._tokens.values, self._tokens.row_splits, [] if self._labels is None else self._labels)
+        parts: tuple = (self._tokens.values, self._tokens.row_splits, [] if self._labels is None else self._labels)
         source = SimpleNamespace(checksums=str([zlib.crc32(np.ascontiguousarray(part)) for part in parts]))
         return Stream.of(open_pass, in_memory=True, source=source)
 

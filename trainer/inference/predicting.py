@@ -16,7 +16,6 @@ import tensorflow as tf
 from trainer.aliases import Nest
 from trainer.compilation.compiler import Compiler
 from trainer.data import paths, text_files
-from trainer.data.batches import first_rows
 from trainer.data.examples import Inputs
 from trainer.devices import cudnn, on_host
 from trainer.errors import BadInput
@@ -106,7 +105,8 @@ def _predictions(trained: Trained, x: Inputs, positions: list[int] | None) -> di
         values = outputs.argmax(-1) if labelled else outputs.reshape(len(outputs), -1)
         names = ["prediction"] if values.shape[1] == 1 else [f"prediction_{n}" for n in range(values.shape[1])]
         return dict(zip(names, values.T.astype(str).tolist(), strict=True))
-    chances = probabilities(outputs, gives_logits(model(first_rows(next(_batches(x)), 2), training=False))).numpy()
+    some = keras.tree.map_structure(lambda leaf: leaf[:2], next(_batches(x)))
+    chances = probabilities(outputs, gives_logits(model(some, training=False))).numpy()
     classes = np.array([as_text(str(name)) for name in description.class_names or range(chances.shape[1])], object)
     return {"prediction": classes[chances.argmax(-1)], "probability": chances.max(-1).round(6).astype(str).tolist()}
 

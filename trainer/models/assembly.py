@@ -42,9 +42,9 @@ def check_fit(model: keras.Model, data: Description, x: Nest) -> Nest:
         wanted = None
     if isinstance(wanted, tuple) and not _shapes_fit(wanted[1:], got := tuple(x.shape[1:])):
         raise BadInput(f"The model takes examples shaped {wanted[1:]}, and the data's are {got}. Change one of them.")
-    if isinstance(wanted, dict) and len(wanted) > 1 and not isinstance(x, dict):
+    if isinstance(wanted, dict | list) and len(wanted) > 1 and not keras.tree.is_nested(x):
         raise BadInput(
-            f"The model takes the inputs {', '.join(wanted)}, and the data has one. Use data=custom, or to go on from "
+            f"The model takes {len(wanted)} inputs, and the data has one. Use data=custom, or to go on from "
             "a fine-tuned preset, model=preset with train.initial_weights=RUN."
         )
     with cudnn.generic_loops(model):
