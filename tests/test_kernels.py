@@ -14,7 +14,7 @@ from guard_pages import guard_every_op, replay
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
-from trainer.compilation.rewrites.on_kernels.activation import KINDS, Dropped, activate
+from trainer.compilation.rewrites.on_kernels.activation import KINDS, Dropped, activate, gelu_by_tanh
 from trainer.compilation.rewrites.on_kernels.attention import Weighting, attend
 from trainer.compilation.rewrites.on_kernels.batch_norm import batch_norm, group_norm
 from trainer.compilation.rewrites.on_kernels.convolution import Window, convolve
@@ -373,7 +373,8 @@ def test_layer_and_rms_norm(rows, depth, level, centred, threads):
 @pytest.mark.parametrize("function", KINDS, ids=lambda function: function.__name__)
 def test_activations_are_accurate_far_from_zero_too(function):
     x = np.r_[np.linspace(-12, 12, 40_001), 0, 6, -100, 100, -1e30, 1e30, 1e-20].astype("float32")
-    found, exact = results(lambda x: activate(x, function), [x], tf.float32), results(function, [x], tf.float64)
+    plain = (lambda x: keras.activations.gelu(x, approximate=True)) if function is gelu_by_tanh else function
+    found, exact = results(lambda x: activate(x, function), [x], tf.float32), results(plain, [x], tf.float64)
     for ours, theirs in zip(found, exact, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-6, atol=3e-6)
 
@@ -494,6 +495,43 @@ def test_cross_entropy(rows, classes, level, threads):
         return tf.reduce_logsumexp(logits, -1) - tf.gather(logits, labels, batch_dims=2)
 
     assert_agree(lambda logits: cross_entropy(tf.constant(labels), logits), reference, [5 * logits + level], threads)
+
+
+@cases(20)
+@given(st.sampled_from([0, 1, 17, 70]), channels, channels | st.just(403), st.integers(1, 40), yes_no, thread_counts)
+def test_head(rows, depth, classes, most_rows, capped, threads):
+    x, kernel, bias, grad = normal((rows, depth), (classes, depth), classes, rows)
+    labels, exact = np.arange(rows) * 7 % classes, [tf.constant(one, tf.float64) for one in (x, kernel, bias)]
+    with tf.GradientTape() as tape:
+        tape.watch(exact)
+        logits = exact[0] @ tf.transpose(exact[1]) + exact[2]
+        logits = 30 * tf.tanh(logits / 30) if capped else logits
+        loss = tf.reduce_logsumexp(logits, -1) - tf.gather(logits, labels, batch_dims=1)
+    expected = [loss, tf.argmax(logits, -1), *tape.gradient(loss, exact, tf.constant(grad, tf.float64))]
+    sizes = {"most_rows": most_rows, "grad_rows": rows, "grad_c": classes, "threads": threads}
+    found = bridge.op("head", "head")(x, kernel, bias, 30.0 if capped else None, labels, grad, **sizes)
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=2e-5 * np.abs(theirs).max(initial=1))
+
+
+def test_the_head_refuses_a_label_that_is_no_class():
+    with pytest.raises(tf.errors.InvalidArgumentError, match="TrainerHead takes"):
+        bridge.op("head", "head")(
+            tf.ones([1, 2]), tf.ones([3, 2]), None, None, [3], None, most_rows=1, grad_rows=0, grad_c=0
+        )
+
+
+@cases(10)
+@given(st.integers(0, 3), pairs(1, 9), channels, yes_no, thread_counts)
+def test_rotation(rows, sizes, half, shared, threads):
+    tables = [(1 if shared else rows, sizes[0], 2 * half)] * 2
+    x, grad, cos, sin = normal(*[(rows, *sizes, 2 * half)] * 2, *tables)
+    with tf.GradientTape() as tape:
+        tape.watch(given := tf.constant(x))
+        y = given * cos[:, :, None] + tf.concat([-given[..., half:], given[..., :half]], -1) * sin[:, :, None]
+    for source, transposed, expected in ((x, False, y), (grad, True, tape.gradient(y, given, tf.constant(grad)))):
+        found = bridge.op("rotary", "rotate")(source, cos, sin, transposed=transposed, threads=threads)
+        np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("label", [-1, 3])

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from trainer.kernels.activation import Activation
+from trainer.kernels.activation import GELU_CUBIC, GELU_LINEAR, Activation
 from trainer.kernels.base.native import inline
 from trainer.kernels.base.vectors import Vector, bits_as_exponent, splat, where
 
-_, RELU, RELU6, SILU, GELU = map(int, Activation)
+_, RELU, RELU6, SILU, GELU, GELU_BY_TANH = map(int, Activation)
 # Adding this rounds a float32 to a whole number, and leaves that number plus the exponent's bias in the lowest bits.
 ROUNDER = 1.5 * 2**23 + 127
 LN2_HIGH = 0.693359375  # short enough that its multiples are exact
@@ -72,6 +72,8 @@ def activate(x: Vector, activation: int) -> Vector:
         return x * sigmoid(x)
     if activation == GELU:
         return x * _normal_distribution(x)[0]
+    if activation == GELU_BY_TANH:
+        return x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x))
     return where(x > 0.0, x, x * _slope(activation)) if activation else splat(x)
 
 
@@ -88,4 +90,8 @@ def through_activation(grad: Vector, x: Vector, activation: int) -> Vector:
     if activation == GELU:
         cumulative, density = _normal_distribution(x)
         return grad * (cumulative + x * density)
+    if activation == GELU_BY_TANH:
+        x = _clipped(x, -20.0, 20.0)  # where the slope is 0 or 1, and no square overflows
+        gate = sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x * x))
+        return grad * gate * (1.0 + x * (1.0 - gate) * (GELU_LINEAR + 3 * GELU_CUBIC * x * x))
     return where(x > 0.0, grad, grad * _slope(activation)) if activation else splat(grad)

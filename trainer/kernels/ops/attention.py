@@ -62,11 +62,32 @@ def _line(a: Arguments) -> int:
 
 
 @inline
+def _allowed(a: Arguments, example: int, head: int, query: int) -> Pointer:
+    row = (example if a.mask_n > 1 else 0) * a.mask_heads + (head if a.mask_heads > 1 else 0)
+    return a.mask + (row * a.mask_queries + (query if a.mask_queries > 1 else 0)) * a.keys
+
+
+@jit
+def _keys_within_mask(a: Arguments, example: int, head: int, start: int, stop: int) -> int:
+    """A mask that is causal, or hides padding, spares the work on the keys after its last."""
+    keys = min(1, a.keys)
+    for query in range(start, stop):
+        allowed, vectors = _allowed(a, example, head, query), splat(0.0)
+        for i in range(0, a.keys, LANES):
+            vectors = where(load_flags(allowed + i, a.keys - i), splat(np.float32(i // LANES + 1)), vectors)
+        seen = int(largest(vectors)) * LANES
+        if not a.blind_is_zero and (a.causal or not seen):
+            return a.keys
+        keys = max(keys, min(seen, a.keys))
+    return keys
+
+
+@inline
 def _block(a: Arguments, example: int, head: int, start: int) -> Block:
-    count = min(QUERIES, a.queries - start)
-    return Block(
-        example, head, start, count, min(start + count, a.keys) if a.causal and not address(a.mask) else a.keys
-    )
+    stop = min(start + QUERIES, a.queries)
+    unmasked = min(stop, a.keys) if a.causal else a.keys
+    keys = _keys_within_mask(a, example, head, start, stop) if address(a.mask) else unmasked
+    return Block(example, head, start, stop - start, keys)
 
 
 @inline
@@ -78,8 +99,7 @@ def _first_row(a: Arguments, block: Block) -> int:
 def _hide(a: Arguments, block: Block, query: int, line: Pointer, value: float) -> None:
     """Writes `value` for each key that the query may not see."""
     if address(a.mask):
-        row = (block.example if a.mask_n > 1 else 0) * a.mask_heads + (block.head if a.mask_heads > 1 else 0)
-        allowed = a.mask + (row * a.mask_queries + (query if a.mask_queries > 1 else 0)) * a.keys
+        allowed = _allowed(a, block.example, block.head, query)
         for i in range(0, block.keys, LANES):
             store(line + i, where(load_flags(allowed + i, block.keys - i), load(line + i), value))
     for key in range(query + 1, block.keys if a.causal else 0):

@@ -10,14 +10,23 @@ import tensorflow as tf
 from trainer.compilation.rewrites.base import made_by, with_gradient
 from trainer.compilation.rewrites.on_kernels.origins import origin_of, remember
 from trainer.compilation.rewrites.on_kernels.shapes import shaped_like
+from trainer.internals import hub_private
 from trainer.kernels import bridge
-from trainer.kernels.activation import Activation, leaky_relu
+from trainer.kernels.activation import GELU_CUBIC, GELU_LINEAR, Activation, leaky_relu
+
+
+def gelu_by_tanh(x: tf.Tensor) -> tf.Tensor:
+    """TensorFlow's own spends most of its time on a power."""
+    wide = tf.cast(x, tf.float32)
+    return tf.cast(wide * tf.sigmoid(wide * (GELU_LINEAR + GELU_CUBIC * tf.square(wide))), x.dtype)
+
 
 KINDS = {
     keras.activations.relu: Activation.RELU,
     keras.activations.relu6: Activation.RELU6,
     keras.activations.silu: Activation.SILU,
     keras.activations.gelu: Activation.GELU,
+    gelu_by_tanh: Activation.GELU_BY_TANH,
     keras.activations.leaky_relu: leaky_relu(0.2),
 }
 SLOPES = (1e-30, 1e30)  # that are positive in float32
@@ -83,6 +92,7 @@ def kind_of(function: Callable | None) -> int | None:
     if isinstance(function, functools.partial) and function.func is keras.activations.leaky_relu:
         slope = function.keywords.get("negative_slope")
         return leaky_relu(slope) if isinstance(slope, float | int) and SLOPES[0] < slope < SLOPES[1] else None
+    function = gelu_by_tanh if hub_private.is_gelu_by_tanh(function) else function
     return next((kind for known, kind in KINDS.items() if known is function), None)
 
 
@@ -91,7 +101,7 @@ def activate(x: tf.Tensor, function: Callable) -> tf.Tensor:
     if (kind := kind_of(function)) is None:
         return function(x)
     # These have the same slope at their output as at their input, which then need not be stored.
-    is_rectifier = kind not in (Activation.SILU, Activation.GELU)
+    is_rectifier = kind not in (Activation.SILU, Activation.GELU, Activation.GELU_BY_TANH)
     fused = _fused(x, kind, is_rectifier)
 
     def forward(given: tf.Tensor) -> tuple:
