@@ -64,7 +64,7 @@ def explain(arguments: list[str]) -> None:
 
         plan, how = likely_plan(config, ready)
         print(f"plan     {plan} ({how})")
-        report, texts = explain_plan(ready, plan)
+        report, texts = explain_plan(ready, plan, config.compile.memory_limit_mb)
     explanation.show(report)
     print()
     _save(config, "explain", report, explanation.markdown(report), texts)
@@ -75,13 +75,13 @@ def tune(arguments: list[str]) -> None:
         return
     with _prepared(config) as ready:
         from trainer.reports import announcements
-        from trainer.tuning import cache, survey
+        from trainer.tuning import cache, opening, survey
 
         print(
             f"Racing plans for a run of {ready.situation.steps:,} steps on {', '.join(ready.session.devices.labels)}.",
             flush=True,
         )
-        trials, winner = survey.race_all(config.compile, ready)
+        trials, winner = survey.race_all(opening.plans_that_fit(config, ready), ready)
         beaten = [trial.plan.measured() for trial in trials if trial is not winner]
         # A run a quarter as long as this one would be is near enough.
         found = cache.Remembered(winner.plan.measured(), ready.situation.steps / 4, beaten)
@@ -92,10 +92,13 @@ def tune(arguments: list[str]) -> None:
     best = survey.best_process(apart)
     trials += apart
     text.console().print(text.table(None, announcements.TRIAL_COLUMNS, announcements.trial_rows(trials)))
+    memory = {trial.label: trial.memory_mb for trial in trials if trial.memory_mb}
+    text.console().print(text.table(None, *announcements.memory_table(memory)))
     pins = [*winner.plan.overrides(), *best]
     print(f"pin it   {shlex.join(pins)}")
     report = {"trials": [trial.record() | {"label": trial.label} for trial in trials], "overrides": pins}
-    _save(config, "tune", report, announcements.trials_markdown(trials), {})
+    markdown = f"{announcements.trials_markdown(trials)}\n\n{text.markdown(*announcements.memory_table(memory))}"
+    _save(config, "tune", report, markdown, {})
 
 
 def _in_fresh_process(config: Config, plan: Plan, settings: Record) -> Trial:

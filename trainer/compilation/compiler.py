@@ -14,7 +14,9 @@ import tensorflow as tf
 from trainer.aliases import Nest
 from trainer.compilation import blockers, control_flow, draws, executor, precision, rewrites
 from trainer.compilation.plan import Plan, Reach
+from trainer.compilation.rewrites.base import AsWritten
 from trainer.compilation.rewrites.on_kernels import loss, shortcuts, sums
+from trainer.compilation.savings import chunked_loss, recompute
 from trainer.devices import HOST, Devices, cudnn
 from trainer.internals import keras_private, tf_private
 from trainer.internals.patching import patched
@@ -39,10 +41,14 @@ class Compiler:
         lowers = plan.precision is not None and precision.own_precision(model) == "float32"
         self.target = replace(rewrites.Target.of(plan, devices.kind, steady_shapes), float32_draws=lowers)
         self.uses_cudnn = not plan.model_in_xla and cudnn.runs(model, devices.names[0])
-        self.may_run_on_one_thread = plan.update_on_kernels and not plan.grappler and devices.replicas == 1
+        self.may_run_on_one_thread = (
+            plan.update_on_kernels and not (plan.grappler or plan.savings.chosen()) and devices.replicas == 1
+        )
         self.autograph = False
         self.rewritten: dict[str, set[str]] = defaultdict(set)  # the layers that each rewrite really replaced
         self.kernels: set[str] = set()  # the families that they really used
+        self.recomputed: set[str] = set()  # the blocks that were
+        self.chunked_logits: list[tf.Tensor] = []  # that a loss has done without
 
     def region(self, function: Callable, *reaches: Reach) -> Callable:
         """`function` as one XLA program if the plan has one of these reaches, and otherwise as it is."""
@@ -74,13 +80,32 @@ class Compiler:
                 # A subclass may do more than look ids up.
                 if type(layer).call is keras.layers.Embedding.call:
                     stack.enter_context(patched(layer, call=functools.partial(_with_wide_ids, layer.call)))
+            # Both look for layers that are as Keras made them, which a patched one no longer is.
             checked = [one for one in self.substitutes() if one.key not in self._unfit]
+            heads = chunked_loss.possible_heads(model) if plan.savings.chunked_loss else []
             stack.enter_context(rewrites.applied(checked, rewritten or self._rewritten))
             if plan.kernels:
                 stack.enter_context(loss.applied())
+            if not tf.executing_eagerly():
+                self._enter_savings(stack, heads)
             stack.enter_context(bridge.recording(self.kernels))
             stack.callback(keras_private.forget_losses, model)
             yield
+
+    def _enter_savings(self, stack: ExitStack, heads: list[keras.Layer]) -> None:
+        savings, target = self.plan.savings, self.target
+        if heads:
+            exact, in_float32 = set(map(id, self._float32_layers())), replace(target, bfloat16_products=False)
+            targets = [in_float32 if id(layer) in exact else target for layer in heads]
+            stack.enter_context(chunked_loss.applied(heads, targets, self.chunked_logits))
+        if savings.micro_batches > 1:
+            for layer in filter(rewrites.dropout.is_by_unit, keras_private.layers_of(self.model)):
+                stack.enter_context(
+                    patched(layer, call=functools.partial(rewrites.dropout.in_a_micro_batch, layer, target))
+                )
+        if savings.recompute:
+            blocks = recompute.blocks_of(self.model, savings.recompute)
+            stack.enter_context(recompute.applied(blocks, target.in_xla, self.recomputed))
 
     def _suits_one_thread_so_far(self) -> bool:
         return self.may_run_on_one_thread and executor.suits_one_thread(tf.compat.v1.get_default_graph())
@@ -107,6 +132,8 @@ class Compiler:
 
     def _rewritten(self, substitute: rewrites.Substitute, /, *arguments: object, **named: object) -> object:
         result = substitute(*arguments, **named)
+        if isinstance(result, AsWritten):
+            return result.result
         if result is NotImplemented:
             return substitute.original(*arguments, **named)
         self.rewritten[substitute.rewrite.name].add(substitute.layer.name)

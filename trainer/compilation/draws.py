@@ -7,9 +7,12 @@ which takes longer than the rest of a transformer's step.
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
 
 import tensorflow as tf
 
+from trainer.aliases import Rows
 from trainer.internals import tf_private
 from trainer.internals.patching import patched
 from trainer.kernels.philox import KEY_STEPS, MULTIPLIERS, ROUNDS
@@ -23,6 +26,16 @@ SAME_UNDER_XLA: dict[str, tuple[tf.DType, ...] | None] = {
     "StatelessRandomUniformFullIntV2": (tf.int32, tf.uint32),
     "StatelessRandomGetKeyCounter": None,
 }
+
+
+class Window(NamedTuple):
+    """Some rows of a replica's batch."""
+
+    first_row: Rows
+    rows: Rows
+
+
+micro_batch = ContextVar[Window | None]("micro_batch", default=None)  # that is being traced
 
 
 def _halves(wide: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

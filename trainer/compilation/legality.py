@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from trainer.compilation.plan import Plan, Precision, Reach
-from trainer.config.schema import Config
+from trainer.config.schema import Compile, Config
 from trainer.errors import BadInput, suggest
 
 # These name no precision themselves: `space.py` settles them by the hardware.
@@ -42,6 +42,11 @@ class Situation:
     prefers_xla: bool  # it was compiled with `jit_compile`
     weights: int
     flops_per_step: float
+    forward_bytes: int  # of all results in a replica's forward pass
+    logits_bytes: int  # that its largest sparse cross-entropy reads
+    micro_batch_obstacle: str | None
+    attends: bool
+    has_blocks: bool  # to recompute
     convolves: bool
     convolution_share: float  # of its FLOPs
 
@@ -74,8 +79,18 @@ def check_config(config: Config) -> None:
             f"compile.xla_reach={asked.xla_reach} gives XLA the whole model, so compile.kernels=true cannot apply. "
             "Use compile.xla_reach=update."
         )
+    _check_memory_keys(asked)
     if config.distribute.strategy == "tpu" and (asked.run_eagerly or asked.jit_compile is False):
         raise BadInput("distribute=tpu runs only under XLA. Use compile=xla.")
+
+
+def _check_memory_keys(asked: Compile) -> None:
+    patterns = asked.recompute if isinstance(asked.recompute, list) else [asked.recompute]
+    if not (isinstance(asked.recompute, bool | None) or all(isinstance(one, str) for one in patterns)):
+        raise BadInput(f"compile.recompute={asked.recompute} must be true, false or patterns such as [block_*].")
+    for key in ("memory_limit_mb", "micro_batches"):
+        if (value := getattr(asked, key)) is not None and value < 1:
+            raise BadInput(f"compile.{key}={value} must be a number above 0.")
 
 
 def obstacle(plan: Plan, here: Situation) -> str | None:
@@ -84,9 +99,26 @@ def obstacle(plan: Plan, here: Situation) -> str | None:
     seed = next((one for one in dropped(plan, here) if one in here.hazards.lost_seeds), None)
     rules: list[tuple[object, str | None]] = [
         (
-            plan.loop_in_xla and (several or here.accumulation > 1 or not here.resident),
-            "compile.xla_reach=block needs arrays that fit on one device, and no accumulation. "
+            plan.loop_in_xla and (several or here.accumulation * plan.savings.micro_batches > 1 or not here.resident),
+            "compile.xla_reach=block needs arrays that fit on one device, and no accumulation or micro-batches. "
             "Use compile.xla_reach=step.",
+        ),
+        (
+            plan.run_eagerly and plan.savings.chosen(),
+            f"compile.{next(iter(plan.savings.chosen()), '')} works on a traced step. Use compile=graph.",
+        ),
+        (
+            plan.savings.recompute is True and not here.has_blocks,
+            "compile.recompute=true finds no repeated layer that holds other layers. "
+            "Name the layers, as in compile.recompute=[block_*].",
+        ),
+        (
+            plan.savings.recompute and here.hazards.side_effect,
+            f"compile.recompute would repeat {here.hazards.side_effect}. Leave it out.",
+        ),
+        (
+            plan.savings.micro_batches > 1 and here.micro_batch_obstacle,
+            f"compile.micro_batches would change the result, since {here.micro_batch_obstacle}. Leave it out.",
         ),
         (
             here.own_step and several and plan.jit_compile,

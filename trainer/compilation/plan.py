@@ -1,6 +1,6 @@
 """The one value that holds every compile choice."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 
 from trainer.aliases import Record
@@ -39,6 +39,33 @@ def mode_label(run_eagerly: bool | None, xla_reach: str | None, jit_compile: boo
 
 
 @dataclass(frozen=True)
+class Savings:
+    """The ways in which a step holds less memory, under the names of their config keys. None changes its result."""
+
+    chunked_loss: bool = False
+    blockwise_attention: bool = False
+    recompute: bool | tuple[str, ...] = False  # the repeated blocks, or patterns of layer names
+    micro_batches: int = 1
+
+    @staticmethod
+    def of(settings: Record) -> Savings:
+        """From a config's or a checkpoint's values. One that is missing or null is off."""
+        given = {name: value for name in vars(Savings()) if (value := settings.get(name))}
+        if isinstance(patterns := given.get("recompute"), str | list):
+            given["recompute"] = (patterns,) if isinstance(patterns, str) else tuple(patterns)
+        return Savings(**given)
+
+    def chosen(self) -> Record:
+        return {name: value for name, value in vars(self).items() if value != getattr(Savings(), name)}
+
+    def labels(self) -> list[str]:
+        chosen = self.chosen()
+        return [
+            f"{chosen[name]} micro-batches" if name == "micro_batches" else name.replace("_", " ") for name in chosen
+        ]
+
+
+@dataclass(frozen=True)
 class Plan:
     """How to run the step. `space.py` makes plans, `legality.py` judges them, and `compiler.py` carries one out."""
 
@@ -51,6 +78,7 @@ class Plan:
     grappler: tuple[tuple[str, bool], ...] = ()
     loop_limit: int | None = None  # of a Python `while` on tensors, under XLA
     steps_per_execution: int | None = None  # None sizes blocks by time
+    savings: Savings = field(default_factory=Savings)
 
     def __post_init__(self) -> None:
         # Configs and stored runs spell these as text.
@@ -123,12 +151,15 @@ class Plan:
     def __str__(self) -> str:
         rewrites = f"rewrites {' '.join(self.rewrites)}" if self.rewrites else None
         passes = [f"{name} {'on' if enabled else 'off'}" for name, enabled in self.grappler]
-        return ", ".join(filter(None, [self.mode, self.precision, rewrites, "kernels" * self.kernels, *passes]))
+        choices = [self.mode, self.precision, rewrites, "kernels" * self.kernels, *self.savings.labels(), *passes]
+        return ", ".join(filter(None, choices))
 
     def overrides(self) -> list[str]:
         """The command-line overrides that pin this plan."""
         chosen = self.measured() | {"rewrites": f"[{','.join(self.rewrites)}]" if self.rewrites else None}
         chosen["kernels"] = "true" * self.kernels
+        for name, value in self.savings.chosen().items():
+            chosen[name] = f"[{','.join(value)}]" if isinstance(value, tuple) else str(value).lower()
         pins = [f"compile.{key}={value}" for key, value in chosen.items() if value]
         return [f"compile={compile_group(self.run_eagerly, self.jit_compile)}", *pins]
 

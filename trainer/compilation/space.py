@@ -10,12 +10,14 @@ import keras
 from trainer.aliases import Json
 from trainer.compilation import guessing, legality, rewrites
 from trainer.compilation.legality import Situation
-from trainer.compilation.plan import Plan, Precision, Reach
+from trainer.compilation.plan import Plan, Precision, Reach, Savings
 from trainer.compilation.precision import own_precision
 from trainer.config.schema import Compile
 from trainer.devices import hardware
 from trainer.errors import BadInput
 from trainer.kernels import bridge
+
+LARGE_FORWARD_BYTES = 2**30
 
 
 def wants_kernels(config: Compile, device: str) -> bool:
@@ -27,7 +29,7 @@ def wants_kernels(config: Compile, device: str) -> bool:
 class PlanSpace:
     """The plans that a config allows for one model in one situation. With every choice pinned, there is one."""
 
-    def __init__(self, config: Compile, model: keras.Model, situation: Situation) -> None:
+    def __init__(self, config: Compile, model: keras.Model, situation: Situation, savings: Savings) -> None:
         self.config, self.situation, self._model = config, situation, model
         self.device = situation.device
         self.base = Plan(
@@ -37,6 +39,7 @@ class PlanSpace:
             # Left to itself, the tuner takes a graph over a limit that the model might reach.
             loop_limit=config.loop_limit if config.jit_compile or config.xla_reach else None,
             steps_per_execution=config.steps_per_execution,
+            savings=savings,
         )
         self._needs_kernels = bool(config.kernels) and self.device == "CPU"
         self.kernels_obstacle = bridge.obstacle() if wants_kernels(config, self.device) else None
@@ -133,6 +136,17 @@ class PlanSpace:
         like_keras = self.guess().xla_reach if here.device != "CPU" else Reach.STEP if here.prefers_xla else None
         plans = self._unmeasured(self.every()) if self.first_round() else []
         return sorted(plans, key=lambda plan: (bool(plan.rewrites), plan.xla_reach != like_keras, plan.complexity))
+
+    @property
+    def is_large(self) -> bool:
+        """Then one step of the model as it is written would set the run's peak, and cost more than a check."""
+        return self.device == "CPU" and self.config.measure and self.situation.forward_bytes >= LARGE_FORWARD_BYTES
+
+    def leanest(self) -> list[Plan]:
+        """The graphs with rewrites, for a large step to start on. The one with kernels comes first."""
+        plans = [*self._with_kernels, *self._one_for_each_reach_and_precision()]
+        own = [plan for plan in plans if plan.precision == self._precisions[0] and not self.ruled_out(plan)]
+        return [plan for plan in own if plan.rewrites and not plan.jit_compile]
 
     def challengers(self, leader: Plan) -> list[Plan]:
         """In the order in which they are worth trying. A run that can pay for one has proved to be long."""

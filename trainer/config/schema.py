@@ -15,6 +15,8 @@ REWRITES = (
     "fused_activation",
     "fused_group_norm",
     "direct_resampling",
+    "fused_rotary",
+    "keras_ops",
 )
 STRATEGIES = ("single", "mirrored", "multi_worker", "tpu")
 DEVICES = ("auto", "cpu", "gpu")
@@ -52,6 +54,11 @@ class Compile:
     kernels: bool | None = None
     precision: str | None = None
     keep_float32: list[str] = field(default_factory=list)
+    memory_limit_mb: int | None = None
+    chunked_loss: bool | None = None
+    blockwise_attention: bool | None = None
+    recompute: Any = None
+    micro_batches: int | None = None
     tf32: bool | None = None
     grappler: Grappler = field(default_factory=Grappler)
     loop_limit: int = 256

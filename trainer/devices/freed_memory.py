@@ -20,18 +20,27 @@ TRIM_SECONDS = 0.2
 # 64 MB, and a padding of that size keeps an empty one. The usual values are those that glibc's own adjustment ends at.
 KEEPING = {-1: 2**31 - 1, -2: 2**26, -3: 2**25, -4: 0}
 USUAL = {-1: 2**26, -2: 2**17, -3: 2**25, -4: 2**16}
+RETURNING = USUAL | {-1: 2**20, -3: 2**18}
 
 _held_after_trim = 0
-_is_kept = False
+_settings = USUAL
+_is_scarce = False
 
 
 def keep(wanted: bool) -> None:
     """glibc unmaps a step's tensors as they are freed. Faulting them in again takes a fifth of a step on kernels."""
-    global _is_kept
-    if wanted != _is_kept:
-        _is_kept = wanted
-        for parameter, value in (KEEPING if wanted else USUAL).items():
+    global _settings
+    if (settings := RETURNING if _is_scarce else KEEPING if wanted else USUAL) is not _settings:
+        _settings = settings
+        for parameter, value in settings.items():
             getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)(parameter, value)
+
+
+def set_scarce(is_scarce: bool) -> None:
+    """While memory is, each tensor goes back to the system as it is freed. Gaps in the heaps would add half again."""
+    global _is_scarce
+    _is_scarce = is_scarce
+    keep(False)
 
 
 def trim() -> None:

@@ -1,6 +1,6 @@
 """What tracing, Grappler and XLA do to a model's step under a plan, from the real graphs."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import keras
 import tensorflow as tf
@@ -8,23 +8,23 @@ import tensorflow as tf
 from trainer.aliases import Record
 from trainer.compilation import blockers, control_flow, legality, rewrites
 from trainer.compilation.compiler import Compiler, Entry
-from trainer.compilation.plan import Plan, Reach
-from trainer.devices import Devices
+from trainer.compilation.plan import Plan
 from trainer.diagnostics import graphs, hlo
+from trainer.engine import flops
 from trainer.engine.prepared import Prepared
-from trainer.engine.program import make_step
-from trainer.engine.replicas import OneReplica
 from trainer.errors import first_line
 from trainer.internals import keras_private
+from trainer.tuning.budget import Budget
 
 TENSOR_CORE_MULTIPLE = 8
 SIZES = ("units", "filters", "key_dim", "output_dim")
 
 
-def explain(ready: Prepared, plan: Plan) -> tuple[Record, dict[str, str]]:
+def explain(ready: Prepared, plan: Plan, memory_limit_mb: int | None = None) -> tuple[Record, dict[str, str]]:
     """The report, and XLA's texts by file name. It is of one replica's step on a whole batch."""
     model, devices = ready.session.model, ready.session.devices
     names = blockers.layer_names(model)
+    budget = Budget(ready, memory_limit_mb)
     in_graph, in_xla = _step(ready, plan.as_graph()), _step(ready, plan.per_step())
     graph = in_graph.trace(ready.feed.sample).graph
     definition = graph.as_graph_def()
@@ -37,7 +37,9 @@ def explain(ready: Prepared, plan: Plan) -> tuple[Record, dict[str, str]]:
         "control_flow": graphs.control_flow(definition, names),
         "autograph": _converted(model) if in_graph.compiler.autograph else [],
         "xla": xla | {"in_plan": plan.model_in_xla},
-        "rewrites": _rewrites((in_xla if plan.model_in_xla else in_graph).compiler),
+        "rewrites": _rewrites(compiler := (in_xla if plan.model_in_xla else in_graph).compiler),
+        "flops_reached": _flops_reached(ready, compiler),
+        "memory_mb": {str(one): budget.in_megabytes(one) for one in _to_compare(ready, plan)},
         "kernels": sorted(in_graph.compiler.kernels),
         "tensor_cores": _off_tensor_cores(model, ready.feed.batch_rows // devices.replicas),
     }
@@ -45,10 +47,7 @@ def explain(ready: Prepared, plan: Plan) -> tuple[Record, dict[str, str]]:
 
 
 def _step(ready: Prepared, plan: Plan) -> Entry:
-    session, first = ready.session, Devices(ready.session.devices.names[:1])
-    compiler = Compiler(session.model, plan, first, ready.situation.steady_shapes)
-    step = make_step(compiler, OneReplica(first, session.state), True, 1, ready.feed)
-    return compiler.entry(step.whole, Reach.STEP)
+    return ready.session.lone_step(plan, ready.feed, ready.situation.steady_shapes)
 
 
 def _under_xla(ready: Prepared, entry: Entry) -> tuple[Record, dict[str, str]]:
@@ -85,6 +84,22 @@ def _rewrites(compiler: Compiler) -> list[Record]:
     for match in rewrites.survey(compiler.model, compiler.target):
         grouped.setdefault((match.rewrite.name, verdict(match)), []).append(match.layer.name)
     return [{"rewrite": name, "verdict": verdict, "layers": layers} for (name, verdict), layers in grouped.items()]
+
+
+def _flops_reached(ready: Prepared, compiler: Compiler) -> float | None:
+    """The share that lies in layers which were rewritten, or in the head of a chunked loss."""
+    names, graph = blockers.layer_names(compiler.model), ready.session.probe.graph
+    reached = {name for layers in compiler.rewritten.values() for name in layers}
+    reached |= set(filter(None, (blockers.layer_of(logits.op.name, names) for logits in compiler.chunked_logits)))
+    counts = [(blockers.layer_of(found.name, names), count) for found, count in flops.by_op(graph)] if graph else []
+    total = sum(count for _, count in counts)
+    return sum(count for layer, count in counts if layer in reached) / total if total else None
+
+
+def _to_compare(ready: Prepared, plan: Plan) -> list[Plan]:
+    """The model as it is written, the plan, and the plan with its blocks recomputed."""
+    recomputing = replace(plan, savings=replace(plan.savings, recompute=plan.savings.recompute or True))
+    return [Plan(), plan, *[recomputing] * (not legality.obstacle(recomputing, ready.situation))]
 
 
 def _off_tensor_cores(model: keras.Model, rows: int) -> list[str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from trainer.aliases import Record
 from trainer.diagnostics.graphs import BOOKKEEPING
-from trainer.reports import text
+from trainer.reports import announcements, text
 
 MAX_NAMED = 12
 Section = tuple[str, list[str], list[str], list[list[Any]]]  # title, lines, and a table's columns and rows
@@ -48,7 +48,11 @@ def sections(report: Record) -> Iterator[Section]:
     yield "XLA", _xla(report["xla"]), [], []
     rows = [[one["rewrite"], one["verdict"], _some(one["layers"], 6)] for one in report["rewrites"]]
     kernels = [f"They run on our CPU kernels for {', '.join(report['kernels'])}."] if report["kernels"] else []
-    yield "Rewrites", kernels if rows else ["No layer has one."], ["rewrite", "verdict", "layers"], rows
+    share = report["flops_reached"]
+    reached = [] if share is None else [f"They reach {share:.0%} of the step's FLOPs."]
+    yield "Rewrites", reached + kernels if rows else ["No layer has one."], ["rewrite", "verdict", "layers"], rows
+
+    yield "Memory", ["As estimated from each plan's trace."], *announcements.memory_table(report["memory_mb"])
     yield "Sizes that miss tensor cores", report["tensor_cores"][:MAX_NAMED] or ["None."], [], []
 
 

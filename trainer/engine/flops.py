@@ -2,11 +2,12 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 
 import tensorflow as tf
 
 from trainer.compilation.hazards import is_gradient
-from trainer.compilation.operations import LOOPS, walk
+from trainer.compilation.operations import LOOPS, Found, walk
 
 # The usual estimate of a step: the forward pass, and twice that for the gradients of inputs and weights.
 PASSES_PER_STEP = 3
@@ -18,17 +19,22 @@ Counts = Counter[str]
 def in_graph(graph: tf.Graph) -> Counts:
     """The FLOPs of its forward pass, by the op's type. What has no static shape is not counted."""
     counts = Counts()
+    for found, count in by_op(graph):
+        counts[found.op.type] += count
+    return counts
+
+
+def by_op(graph: tf.Graph) -> Iterator[tuple[Found, int]]:
     for found in walk(graph):
         op = found.op
         if op.type not in PRODUCTS or is_gradient(found.name):
             continue
         if all(tensor.shape.is_fully_defined() for tensor in (*op.inputs, *op.outputs)):
-            turns = math.prod(_turns(caller) for caller in found.callers if caller.type in LOOPS)
-            counts[op.type] += 2 * _terms_per_output(op) * op.outputs[0].shape.num_elements() * turns
-    return counts
+            repeats = math.prod(turns(caller) for caller in found.callers if caller.type in LOOPS)
+            yield found, 2 * _terms_per_output(op) * op.outputs[0].shape.num_elements() * repeats
 
 
-def _turns(loop: tf.Operation) -> int:
+def turns(loop: tf.Operation) -> int:
     """A recurrent layer's loop takes its input as a list of time steps. Any loop's second input is its bound."""
     lists = [one.op.inputs[0].shape[0] for one in loop.inputs if one.op.type == "TensorListFromTensor"]
     return next(filter(None, lists), None) or max(int(tf.get_static_value(loop.inputs[1]) or 1), 1)

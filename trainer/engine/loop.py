@@ -58,7 +58,7 @@ class Loop:
                 self.model.optimizer.finalize_variable_values(self.model.trainable_weights)
             self._observers.tell("on_end")
         finally:
-            freed_memory.keep(False)
+            freed_memory.set_scarce(False)
             self.feed.end_epoch(complete=False)
             if self._runner:
                 self._runner.planner.close(self.progress.stopped_early or not self._is_over())
@@ -261,6 +261,7 @@ class Loop:
             traces=program.traces,
             rewrites=program.rewrites_that_ran,
             kernels=tuple(sorted(program.compiler.kernels)),
+            savings=program.savings_that_ran,
             dropped=legality.dropped(plan, self.ready.situation),
             graph=program.step.graph,
             logs=self.logs,

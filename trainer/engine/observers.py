@@ -8,7 +8,7 @@ from typing import NamedTuple
 import keras
 import tensorflow as tf
 
-from trainer.compilation.plan import Plan
+from trainer.compilation.plan import Plan, Savings
 from trainer.devices import Devices
 from trainer.engine.program import Block
 from trainer.engine.progress import Logs, Progress, RunLength
@@ -92,6 +92,7 @@ class Snapshot:
     traces: int
     rewrites: tuple[str, ...]  # of the plan, less any that a trace showed to fall back on every layer
     kernels: tuple[str, ...]  # the families that the step's trace uses
+    savings: Savings
     dropped: tuple[str, ...]  # what a graph would do, and a pinned plan does not
     graph: tf.Graph | None  # of the step, once it is traced
 

@@ -7,13 +7,16 @@ import keras
 import tensorflow as tf
 
 from trainer.aliases import Batch, Nest
+from trainer.compilation import rewrites
 from trainer.compilation.legality import Situation
+from trainer.compilation.plan import Savings
 from trainer.compilation.rewrites.base import has_steady_shapes
+from trainer.compilation.savings import recompute
 from trainer.compilation.space import PlanSpace
 from trainer.config.schema import Compile, Config
 from trainer.data.batches import leaves_of
 from trainer.devices import cudnn
-from trainer.engine import flops
+from trainer.engine import flops, micro_batches
 from trainer.engine.evaluation import Validation
 from trainer.engine.progress import RunLength
 from trainer.engine.replicas import weight_devices
@@ -49,8 +52,9 @@ class Prepared:
     def flops_per_example(self) -> float:
         return flops.PASSES_PER_STEP * self.session.probe.flops.total() / self.session.probed_rows
 
-    def plans(self, config: Compile) -> PlanSpace:
-        return PlanSpace(config, self.session.model, self.situation)
+    def plans(self, config: Compile, savings: Savings | None = None) -> PlanSpace:
+        """By default, with the savings that the config pins."""
+        return PlanSpace(config, self.session.model, self.situation, savings or Savings.of(vars(config)))
 
     @functools.cached_property
     def situation(self) -> Situation:
@@ -61,6 +65,8 @@ class Prepared:
         has_cudnn_layers = devices.kind == "GPU" and bool(cudnn.layers_of(model))
         planned = self.length.planned_steps(feed.steps, self.first_epoch)
         counts = session.probe.flops
+        dense = all(isinstance(spec, tf.TensorSpec) and spec.dtype != tf.string for spec in specs)
+        own_share = feed.batch_rows / devices.replicas / session.probed_rows
         return Situation(
             device=devices.kind,
             replicas=devices.replicas,
@@ -78,10 +84,15 @@ class Prepared:
             prefers_xla=bool(model.jit_compile),
             weights=len(model.trainable_weights),
             flops_per_step=self.flops_per_example * feed.batch_rows,
+            forward_bytes=int(session.probe.forward_bytes * own_share),
+            logits_bytes=int(session.probe.logits_bytes * own_share),
+            micro_batch_obstacle=micro_batches.obstacle(state) if dense else "the batch is not all dense numbers",
+            attends=any(map(rewrites.attends, layers)),
+            has_blocks=bool(recompute.blocks_of(model, True)),
             convolves=session.probe.convolves,
             convolution_share=sum(counts[op] for op in counts if "Conv" in op) / max(counts.total(), 1),
             resident=isinstance(feed, ArrayFeed),
-            dense=all(isinstance(spec, tf.TensorSpec) and spec.dtype != tf.string for spec in specs),
+            dense=dense,
             static_shapes=all(spec.shape.is_fully_defined() for spec in specs),
             steady_shapes=has_steady_shapes(feed.spec),
             steps=planned or STEPS_IN_AN_UNKNOWN_EPOCH * (self.length.epochs or 1),

@@ -12,10 +12,10 @@ from trainer.aliases import Batch, Nest
 from trainer.compilation import blockers, hazards
 from trainer.compilation.compiler import Compiler
 from trainer.compilation.legality import Hazards
-from trainer.compilation.operations import walk
+from trainer.compilation.operations import READS, walk
 from trainer.compilation.plan import Plan
 from trainer.data.batches import map_present
-from trainer.engine import fingerprint, flops
+from trainer.engine import fingerprint, flops, footprint
 from trainer.engine.returned import flattened
 from trainer.engine.variables import (
     all_optimizers,
@@ -29,8 +29,6 @@ from trainer.errors import BadInput
 from trainer.internals import keras_private
 from trainer.internals.patching import patched
 from trainer.models.hooks import has_own, is_users
-
-READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape")
 
 
 @dataclass
@@ -52,6 +50,16 @@ class Probe:
     @functools.cached_property
     def flops(self) -> flops.Counts:
         return flops.in_graph(self.graph) if self.graph else flops.Counts()
+
+    @functools.cached_property
+    def forward_bytes(self) -> int:
+        return footprint.all_results(self.graph) if self.graph else 0
+
+    @functools.cached_property
+    def logits_bytes(self) -> int:
+        ops = self.graph.get_operations() if self.graph else []
+        losses = [op for op in ops if op.type == "SparseSoftmaxCrossEntropyWithLogits"]
+        return max((footprint.size_of(op.inputs[0]) for op in losses), default=0)
 
     @functools.cached_property
     def convolves(self) -> bool:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from trainer.aliases import Batch
 from trainer.compilation import rewrites
 from trainer.compilation.compiler import Compiler, Entry
-from trainer.compilation.plan import Plan, Reach
+from trainer.compilation.plan import Plan, Reach, Savings
 from trainer.compilation.rewrites.base import has_steady_shapes
 from trainer.devices import freed_memory
 from trainer.engine.inner_loops import InnerLoops, Tally
@@ -95,6 +95,11 @@ class Program:
     @property
     def rewrites_that_ran(self) -> tuple[str, ...]:
         return tuple(name for name in self.plan.rewrites if not self.traces or self.compiler.rewritten[name])
+
+    @property
+    def savings_that_ran(self) -> Savings:
+        savings, compiler = self.plan.savings, self.compiler
+        return replace(savings, recompute=tuple(sorted(compiler.recomputed)) or False) if self.traces else savings
 
     def entry_for(self, reader: Reader) -> Entry:
         return self.over_arrays if isinstance(reader, ArrayReader) else self.over_stream

@@ -8,12 +8,14 @@ from typing import Any
 import keras
 
 from trainer.compilation import rewrites
-from trainer.compilation.plan import Plan
+from trainer.compilation.compiler import Compiler, Entry
+from trainer.compilation.plan import Plan, Reach
 from trainer.config.schema import Config
 from trainer.data.batches import rows_of
+from trainer.devices import Devices
 from trainer.engine import identity, probe
-from trainer.engine.program import Program
-from trainer.engine.replicas import replicate
+from trainer.engine.program import Program, make_step
+from trainer.engine.replicas import OneReplica, replicate
 from trainer.engine.state import State
 from trainer.engine.variables import all_optimizers, preserved, silenced
 from trainer.errors import BadInput
@@ -103,6 +105,12 @@ class Session:
             accumulation = self.accumulation if training else 1
             self._programs[key] = Program(self.replicas, plan, feed, training, accumulation, self.unfit)
         return self._programs[key]
+
+    def lone_step(self, plan: Plan, feed: Feed, steady_shapes: bool) -> Entry:
+        """One replica's training step on a batch, outside any loop, to look at."""
+        first = Devices(self.devices.names[:1])
+        compiler = Compiler(self.model, plan, first, steady_shapes, self.unfit)
+        return compiler.entry(make_step(compiler, OneReplica(first, self.state), True, 1, feed).alone, Reach.STEP)
 
     def keep_only(self, *plans: Plan) -> None:
         """Free the programs of all others."""

@@ -14,6 +14,7 @@ from trainer.compilation.compiler import Compiler
 from trainer.compilation.plan import Reach
 from trainer.data.batches import rows_of
 from trainer.devices import on_host
+from trainer.engine import micro_batches
 from trainer.engine.accumulation import Accumulation
 from trainer.engine.carried_checks import CarriedChecks
 from trainer.engine.packing import Packed, Packer
@@ -56,7 +57,8 @@ class Step:
         self.update = Update(self.state, compiler)
         self._clustering = compiler.clustering
         self.stopwatch = stopwatch_for(replicas.devices, training and not compiler.plan.loop_in_xla, accumulation)
-        self.in_parts = replicas.count > 1 or accumulation > 1
+        self._micro_batches = compiler.plan.savings.micro_batches
+        self.in_parts = replicas.count > 1 or accumulation > 1 or self._micro_batches > 1
         self.in_lockstep = training and replicas.count > 1 and bool(synchronised_layers(self.model))
         self._usual_rows = feed.batch_rows / replicas.count
         self._spec = feed.spec
@@ -157,8 +159,16 @@ class Step:
         statistics = [tf.identity(statistic) for statistic in self.state.statistics]
         return self._run_update(loss, part.gradients[0].total, statistics)
 
+    def alone(self, batch: Batch) -> tf.Tensor:
+        """The step of a single replica without accumulation, as one function, to look at."""
+        return self._finish(self._part(batch), 0) if self.in_parts else self.whole(batch)
+
     def _part(self, batch: Batch) -> Packed:
-        return self._packer.pack(self.forward_and_backward(batch))
+        if self._micro_batches == 1:
+            return self._packer.pack(self.forward_and_backward(batch))
+        return self._packer.pack(
+            micro_batches.summed(self.forward_and_backward, batch, self._micro_batches, self.model)
+        )
 
     def _timed_part(self, replica: int, shard: Shard) -> Packed:
         def work() -> Packed:

@@ -1,5 +1,6 @@
 """What we need of Keras that it does not make public."""
 
+import copy
 import inspect
 import random
 from collections.abc import Callable, Iterable, Iterator
@@ -8,6 +9,8 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.backend.common import global_state, masking
+from keras.src.backend.tensorflow import ops as backend_ops
 from keras.src.backend.tensorflow import random as backend_random
 from keras.src.backend.tensorflow import rnn
 from keras.src.backend.tensorflow.trainer import Trainer
@@ -24,6 +27,9 @@ from trainer.internals.patching import patched
 ATTENTION_CORE = "_compute_attention"  # the method of an attention layer between its projections
 METRIC_FUNCTION = "_fn"  # where a metric that wraps a function keeps it
 SAME_DATA = "_use_cached_eval_dataset"  # by which `fit` tells `evaluate` to take the data that it has opened
+# Every call of `keras.ops` and `keras.activations` ends in a function of these modules.
+backend_nn, backend_numpy = backend_ops.nn, backend_ops.numpy
+mask_of, set_mask = masking.get_keras_mask, masking.set_keras_mask
 data_adapter = data_adapters.get_data_adapter
 split_validation = array_slicing.train_validation_split
 global_seed = rng_utils.get_random_seed  # what `keras.utils.set_random_seed` was last given
@@ -212,9 +218,28 @@ def next_seed(generator: keras.random.SeedGenerator) -> tf.Tensor:
     return backend_random._cast_seed(generator.next())
 
 
-def next_attention_seed(attention: keras.Layer) -> tf.Tensor:
-    """For the dropout of its weights."""
-    return next_seed(attention._dropout_layer.seed_generator)
+def attention_parts(attention: keras.Layer) -> tuple[float, keras.Layer, keras.Layer]:
+    """The scale of its scores, its softmax, and the dropout of its weights."""
+    is_grouped = isinstance(attention, keras.layers.GroupQueryAttention)
+    scale = attention._inverse_sqrt_head_dim if is_grouped else attention._inverse_sqrt_key_dim
+    return scale, attention._softmax, attention._dropout_layer
+
+
+def own_kernel(dense: keras.Layer) -> keras.Variable:
+    """Without the product of LoRA's two matrices, which the public `kernel` adds."""
+    return dense._kernel
+
+
+def uncast(variable: keras.Variable) -> tf.Variable:
+    """Inside a layer of mixed precision, the public `value` is cast."""
+    return variable._value
+
+
+def call_scopes() -> Callable[[], AbstractContextManager]:
+    """What a layer's `call` runs under now, such as `training` and the casting of weights, to enter again later."""
+    held = vars(global_state.GLOBAL_STATE_TRACKER)
+    now = {"current_call_ctx": copy.copy(held["current_call_ctx"]), "autocast_scope": held.setdefault("autocast_scope")}
+    return lambda: patched(global_state.GLOBAL_STATE_TRACKER, **now)
 
 
 def wants_attention_scores(attention: keras.Layer, arguments: dict[str, Any]) -> bool:

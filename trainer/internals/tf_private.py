@@ -118,7 +118,12 @@ def reroute(op: tf.Operation, place: int, tensor: tf.Tensor) -> None:
 
 def xla_barrier(tensor: tf.Tensor) -> tf.Tensor:
     """XLA computes `tensor` as written, and does not fold it into what reads it."""
-    return tensor if tf.executing_eagerly() else gen_xla_ops.xla_optimization_barrier([tensor])[0]
+    return xla_barriers([tensor])[0]
+
+
+def xla_barriers(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+    """None of them is read before all are computed."""
+    return tensors if tf.executing_eagerly() else list(gen_xla_ops.xla_optimization_barrier(tensors))
 
 
 def tensorflow_started() -> bool:

@@ -33,7 +33,7 @@ def header(
     pinned = f"{plan.steps_per_execution} steps per execution" if plan.steps_per_execution else ""
     yield f"model    {run.model.name}, {parameters:,} parameters"
     yield f"data     {', '.join(filter(None, batches))}"
-    choices = [plan.mode, ran["precision"], rewrites, "kernels" * plan.kernels, pinned]
+    choices = [plan.mode, ran["precision"], rewrites, "kernels" * plan.kernels, *plan.savings.labels(), pinned]
     yield f"plan     {', '.join(filter(None, choices))} ({standings.how})"
     yield f"devices  {', '.join(run.devices.labels)}"
     if folder:
@@ -111,6 +111,11 @@ def trial_rows(trials: list[Trial]) -> list[list[object]]:
             even = break_even(base.compile_seconds or 0, base.step_ms, trial.compile_seconds or 0, trial.step_ms)
         rows.append([trial.label, trial.compile_seconds, trial.step_ms, speedup, trial.deviation, even, trial.outcome])
     return rows
+
+
+def memory_table(by_plan: dict[str, dict[str, int]]) -> tuple[list[str], list[list[object]]]:
+    columns = ["plan", *(f"{part} MB" for part in next(iter(by_plan.values()), {}))]
+    return columns, [[plan, *parts.values()] for plan, parts in by_plan.items()]
 
 
 def trials_markdown(trials: list[Trial]) -> str:

@@ -48,6 +48,7 @@ def effective(run: Snapshot) -> Record:
         "precision": str(plan.precision or precision.own_precision(run.model)),
         "rewrites": list(run.rewrites),
         "kernels": list(run.kernels),
+        **vars(run.savings),
         "dropped": list(run.dropped),
         "grappler": dict(plan.grappler),
         "tf32": on_gpu and tf.config.experimental.tensor_float_32_execution_enabled(),

@@ -34,6 +34,6 @@ def explained(config: Config, folder: RunFolder | None) -> Iterator[None]:
         if isinstance(error, tf.errors.ResourceExhaustedError | MemoryError):
             raise TrainerError(
                 "Out of memory. Lower train.batch_size, with train.accumulation_steps to make up for it, "
-                "or use mixed precision."
+                "or use mixed precision or compile.recompute=true."
             ) from error
         raise

@@ -6,12 +6,17 @@ The very program that would train is run, so the check also compiles it. Random 
 import numpy as np
 import tensorflow as tf
 
+from trainer.aliases import Batch
 from trainer.compilation import precision
 from trainer.compilation.plan import Plan
+from trainer.data.batches import map_present
 from trainer.devices import freed_memory
+from trainer.engine import slices
 from trainer.engine.prepared import Prepared
 from trainer.engine.program import Program, Reader
+from trainer.engine.update import MAX_SKIPS_IN_A_ROW
 from trainer.engine.variables import preserved
+from trainer.internals.patching import patched
 from trainer.tuning.trials import Trial, Verdict
 
 # Of the relative error. Rounding flips some ReLUs and maxima, so gradients differ by far more than one rounding does.
@@ -56,9 +61,27 @@ class Checker:
         if not self.allows(trial.plan, reference, trial.deviation):
             trial.judge(Verdict.WRONG, "its gradients differ from the reference")
 
+    def agree_on(self, batch: Batch, reference: Plan, other: Plan) -> bool:
+        """Whether two plans' steps do so closely, on one replica and any batch."""
+        session = self._session
+
+        def results(plan: Plan) -> np.ndarray:
+            state = session.state
+            # Micro-batches give an embedding's gradient whole, and its slices would be sampled in another way.
+            whole = patched(slices, summed=lambda gradient, *_: map_present(tf.convert_to_tensor, gradient))
+            with session.aside(), session.replicas.on(0), whole:
+                state.skipped_in_a_row.assign(MAX_SKIPS_IN_A_ROW)
+                state.loss_scale.assign(LOSS_SCALE)
+                session.lone_step(plan, self._feed, steady_shapes=False)(batch)
+                return state.gradient_sample.numpy()
+
+        return self._difference(results(reference), results(other)) <= self._tolerance(reference) / 10
+
+    def _tolerance(self, plan: Plan) -> float:
+        return tolerance(plan.precision or precision.own_precision(self._session.model), self._session.devices.kind)
+
     def allows(self, plan: Plan, reference: Plan, deviation: float) -> bool:
-        own, device = precision.own_precision(self._session.model), self._session.devices.kind
-        if deviation <= max(tolerance(one.precision or own, device) for one in (plan, reference)):
+        if deviation <= max(map(self._tolerance, (plan, reference))):
             return True
         return deviation <= TOLERANCES["16 bits"] and deviation <= 3 * self._sensitivity(reference)
 

@@ -16,7 +16,8 @@ class KernelPacing:
         standings.compiling += max(used - self._seen, 0.0) / hardware.cores()
         self._seen = used
         # In a duel it would slow some plans by half, and others hardly at all.
-        bridge.pause_compiling(bool(standings.duel) or not standings.can_afford(standings.compiling, passed_now))
+        may_run = standings.awaited or standings.can_afford(standings.compiling, passed_now)
+        bridge.pause_compiling(bool(standings.duel) or not may_run)
 
     def close(self) -> None:
         bridge.pause_compiling(False)

@@ -15,6 +15,7 @@ from trainer.compilation import rewrites
 from trainer.compilation.compiler import Compiler
 from trainer.compilation.plan import Plan
 from trainer.compilation.rewrites import Substitute
+from trainer.compilation.rewrites.base import AsWritten
 from trainer.data.batches import first_rows, rows_of
 from trainer.engine.prepared import Prepared
 from trainer.engine.variables import preserved
@@ -25,6 +26,7 @@ from trainer.tuning.checking import arithmetic
 TOLERANCES = {"float32": 2e-4, "tf32": 5e-3, "16 bits": 0.1}  # of the relative error
 # A gradient this much smaller than the layer's largest, or a change than its largest statistic, is rounding.
 NEGLIGIBLE = 0.01
+MOST_BYTES = 2**30  # of all results in the forward pass that is checked
 
 
 def check_layers(ready: Prepared, plan: Plan) -> list[str]:
@@ -34,7 +36,10 @@ def check_layers(ready: Prepared, plan: Plan) -> list[str]:
     every = compiler.substitutes()
     if pending := [one for one in every if one.key not in session.checked]:
         # One replica's rows, so that the rewrites take the forms that they train in.
-        batch = first_rows(ready.feed.sample, -(-ready.feed.batch_rows // devices.replicas))
+        rows = -(-ready.feed.batch_rows // devices.replicas)
+        # An eager pass keeps more than a step does, so a large one is cut down.
+        share = min(MOST_BYTES / max(ready.situation.forward_bytes, 1), 1) / plan.savings.micro_batches
+        batch = first_rows(ready.feed.sample, math.ceil(rows * share))
         found = _errors(ready, compiler, {one.key for one in pending}, batch)
         by_worker = devices.all_gather([found.get(one.key) for one in pending])
         for one, errors in zip(pending, zip(*by_worker, strict=True), strict=True):
@@ -106,7 +111,8 @@ def _error(substitute: Substitute, arguments: tuple, named: dict[str, Nest]) -> 
             tape.watch(inputs)
             outputs = method(inputs[0]) if upstream else method(*arguments, **named)
             after = [one.value.read_value() for one in statistics]
-        return None if outputs is NotImplemented else Pass(tape, tf.nest.flatten(outputs), after)
+        is_ours = outputs is not NotImplemented and not isinstance(outputs, AsWritten)
+        return Pass(tape, tf.nest.flatten(outputs), after) if is_ours else None
 
     if not (ours := run(substitute)) or not (theirs := run(substitute.original)):
         return None

@@ -1,27 +1,69 @@
 """The plan that a run starts on: pinned, resumed, remembered, or else the cheapest to start."""
 
+import functools
 import time
+from contextlib import suppress
+
+import tensorflow as tf
 
 from trainer.aliases import Record
 from trainer.compilation import legality, rewrites
-from trainer.compilation.plan import Plan
+from trainer.compilation.plan import Plan, Savings
 from trainer.compilation.space import PlanSpace
 from trainer.config.schema import Config
+from trainer.devices import freed_memory
 from trainer.engine.prepared import Prepared
 from trainer.kernels import bridge
 from trainer.tuning import cache
 from trainer.tuning.checking import Checker
+from trainer.tuning.fitting import Fitting
 from trainer.tuning.layer_check import check_layers
 from trainer.tuning.standings import Standings
-from trainer.tuning.trials import Trial
+from trainer.tuning.trials import Trial, Verdict
 
 
 def open_standings(config: Config, ready: Prepared, resumed: Record | None, will_train: bool) -> Standings:
     """`resumed` is the plan in a checkpoint of the same config."""
-    space = ready.plans(config.compile)
+    fitting, here = fitting_for(config, ready, resumed), ready.situation
+    # Running out of a GPU's memory in the first real step would lose its batch. Workers could not all step down.
+    is_alone = ready.session.devices.workers == 1
+    rehearses = fitting.is_tight and here.device != "CPU" and is_alone and not here.hazards.side_effect
+    ran_out: list[str] = []
+    for savings in fitting.choices(Savings.of(resumed.get("savings", {})) if resumed else None):
+        standings, candidates = _open(config, ready, savings, resumed)
+        standings.notes += [*fitting.notes, *(f"The device ran out of memory under: {plan}." for plan in ran_out)]
+        standings.fewest_savings, first = fitting.tried[0], next(iter(candidates))
+        if fitting.is_tight or ready.plans(config.compile).is_large:
+            standings.budget = fitting.budget
+        standings.is_scarce = fitting.is_tight and fitting.budget.is_scarce_for(first)
+        freed_memory.set_scarce(standings.is_scarce)
+        with suppress(*[tf.errors.ResourceExhaustedError] * rehearses):
+            _start_on_first_that_runs(ready, candidates, standings, will_train, rehearses)
+            return standings
+        ran_out.append(str(first))
+        ready.session.keep_only()
+    raise MemoryError
+
+
+def fitting_for(config: Config, ready: Prepared, resumed: Record | None = None) -> Fitting:
+    @functools.cache
+    def first(savings: Savings) -> Plan:
+        return next(iter(_open(config, ready, savings, resumed)[1]))
+
+    return Fitting(config.compile, ready, first)
+
+
+def _open(
+    config: Config, ready: Prepared, savings: Savings, resumed: Record | None
+) -> tuple[Standings, dict[Plan, str]]:
+    """With the plans to start on, in order, and how each was come by."""
+    space = ready.plans(config.compile, savings)
     cheapest, side_effect = space.cheapest_to_start(), ready.situation.hazards.side_effect
+    lean = space.leanest() if space.is_large and not (side_effect or config.deterministic) else []
+    awaited = next((plan for plan in lean if _waits_for_kernels(ready, plan)), None)
+    cheapest = list(dict.fromkeys(plan for plan in [*lean, *cheapest] if plan != awaited))
     weights, flops = ready.situation.weights, ready.situation.flops_per_step
-    standings = Standings(Trial(cheapest[0]), cheapest[0], "guessed", weights=weights, flops=flops)
+    standings = Standings(Trial(cheapest[0]), cheapest[0], "guessed", weights=weights, flops=flops, awaited=awaited)
     candidates = dict.fromkeys(cheapest, "guessed")
     if len(space.every()) == 1:
         candidates, standings.closed = {cheapest[0]: "pinned"}, "The plan is pinned."
@@ -41,8 +83,7 @@ def open_standings(config: Config, ready: Prepared, resumed: Record | None, will
             standings.notes += [f"The model stays out of XLA, which would lose {lost[0]}."] * config.compile.measure
     if space.kernels_obstacle:
         standings.notes.append(f"Our CPU kernels are not used, since {space.kernels_obstacle}.")
-    _start_on_first_that_runs(ready, candidates, standings, will_train)
-    return standings
+    return standings, candidates
 
 
 def _without(candidates: dict[Plan, str], plan: Plan) -> dict[Plan, str]:
@@ -56,12 +97,16 @@ def _recall(config: Config, ready: Prepared, space: PlanSpace, standings: Standi
         return None
     standings.beaten_before = list(filter(None, map(space.recognised, remembered.beaten)))
     standings.favourite, standings.pays_after = leader, remembered.pays_after
-    waits = leader.kernels and not bridge.library().has(rewrites.kernel_families(leader.rewrites))
-    return None if ready.session.devices.all_reduce_max(waits) or not remembered.pays(ready.situation.steps) else leader
+    return None if _waits_for_kernels(ready, leader) or not remembered.pays(ready.situation.steps) else leader
+
+
+def _waits_for_kernels(ready: Prepared, plan: Plan) -> bool:
+    waits = plan.kernels and not bridge.library().has(rewrites.kernels_of(plan))
+    return bool(ready.session.devices.all_reduce_max(waits))
 
 
 def _start_on_first_that_runs(
-    ready: Prepared, candidates: dict[Plan, str], standings: Standings, will_train: bool
+    ready: Prepared, candidates: dict[Plan, str], standings: Standings, will_train: bool, rehearses: bool
 ) -> None:
     errors: list[Exception] = []
     for plan, how in candidates.items():
@@ -70,7 +115,7 @@ def _start_on_first_that_runs(
         with trial.out_on_error(errors):
             standings.notes += left_as_written(check_layers(ready, plan)) if will_train else []
             # Only XLA can refuse a step once it is traced, by when a stream has lost a batch.
-            if plan.jit_compile and len(candidates) > 1 and will_train:
+            if will_train and (rehearses or (plan.jit_compile and len(candidates) > 1)):
                 Checker(ready).results(plan)
                 trial.compile_seconds = time.monotonic() - began
         standings.opening_seconds += time.monotonic() - began
@@ -79,6 +124,8 @@ def _start_on_first_that_runs(
             if standings.closed or not standings.trials.get(standings.plainest, trial).is_running:
                 standings.plainest = plan
             return
+        if rehearses and trial.verdict is Verdict.OUT_OF_MEMORY:
+            raise errors[-1]
     raise errors[0]
 
 
@@ -89,10 +136,17 @@ def left_as_written(reasons: list[str]) -> list[str]:
 
 def likely_plan(config: Config, ready: Prepared) -> tuple[Plan, str]:
     """The plan that a long run would settle on, as far as that is known without compiling any."""
-    space = ready.plans(config.compile)
+    space = plans_that_fit(config, ready)
     if len(every := space.every()) == 1:
         return every[0], "pinned"
     remembered = cache.read(config, cache.key(config, ready), ready)
     if remembered and (plan := space.recognised(remembered.leader)):
         return plan, "remembered"
-    return space.cheapest_to_start()[0] if ready.situation.hazards.side_effect else space.guess(), "guessed"
+    if ready.situation.hazards.side_effect:
+        return space.cheapest_to_start()[0], "guessed"
+    return next(iter(space.leanest() * space.is_large), space.guess()), "guessed"
+
+
+def plans_that_fit(config: Config, ready: Prepared) -> PlanSpace:
+    """With the savings of memory that a run would make."""
+    return ready.plans(config.compile, next(fitting_for(config, ready).choices()))

@@ -5,14 +5,14 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from trainer.aliases import Record
-from trainer.compilation.plan import Plan
+from trainer.compilation.plan import Plan, Savings
+from trainer.tuning.budget import MB, XLA_BYTES, Budget
 from trainer.tuning.duel import Duel
 from trainer.tuning.trials import Trial, Verdict
 
 BUDGET_SHARE = 0.1  # of the time that has passed
 MEMORY_SHARE = 0.2  # of the peak without tuning
 LARGE = 1500 * 2**20  # a peak below which loading XLA is over that share
-XLA_BYTES = 450 * 2**20  # the most that one plan with XLA added, on the benchmark's large models
 XLA_LOADING_BYTES, XLA_BYTES_PER_WEIGHT = 150 * 2**20, 3 * 2**20  # what the first adds to a small model
 KERNELS_BYTES = 100 * 2**20  # that loading LLVM and a plan with kernels add
 TINY_STEP_FLOPS = 1e8  # below which starting each op costs so much that XLA's one program is likely to win
@@ -45,6 +45,11 @@ class Standings:
     # Of each plan's steady blocks: the seconds in all, and those in our kernels.
     block_seconds: dict[Plan, float] = field(default_factory=lambda: defaultdict(float))
     kernel_seconds: dict[Plan, float] = field(default_factory=lambda: defaultdict(float))
+    budget: Budget | None = None  # where a plan might take too much memory
+    is_scarce: bool = False  # the host's memory
+    # A plan that a large step would have started on, were its kernels compiled. It gains too much to wait for its turn.
+    awaited: Plan | None = None
+    fewest_savings: Savings = field(default_factory=Savings)  # with which that may fit, where the first plan did not
     duel: Duel | None = None
     # By whether it is training: the seconds of short batches, or of validation, that the plainest plan has run.
     waited: dict[bool, float] = field(default_factory=lambda: {True: 0.0, False: 0.0})
@@ -91,6 +96,18 @@ class Standings:
             return True
         return self.peaks[-1] + LATER_RISE * max(rises) <= (1 + MEMORY_SHARE) * self.peak_with_xla
 
+    def lacks_memory_for(self, plan: Plan) -> str | None:
+        """By an estimate. Without a limit of the user's, the host's peak must also stay within its share."""
+        if self.budget is None:
+            return None
+        needed = self.budget.needed(plan)
+        is_over_share = (
+            self.budget.on_host
+            and not self.budget.is_asked_for
+            and needed > (1 + MEMORY_SHARE) * self.budget.needed(self.plainest)
+        )
+        return f"it would need about {needed / MB:,.0f} MB" if needed > self.budget.limit or is_over_share else None
+
     @property
     def beaten(self) -> list[Plan]:
         decided = [plan for plan, trial in self.trials.items() if not trial.is_running]
@@ -101,9 +118,10 @@ class Standings:
         return [replace(one, verdict=Verdict.CHOSEN) if one is self.leader else one for one in self.trials.values()]
 
     def record(self) -> Record:
+        savings = self.leader.plan.savings.chosen()
         return {
             "how": self.how,
-            "plan": self.leader.plan.measured(),
+            "plan": self.leader.plan.measured() | ({"savings": savings} if savings else {}),
             "seconds": self.spent,
             "trials": [trial.record() | {"plan": trial.label} for trial in self.judged()],
             "notes": self.notes,

@@ -7,6 +7,7 @@ from trainer.config.schema import Compile
 from trainer.devices import hardware
 from trainer.engine.prepared import Prepared
 from trainer.kernels import bridge
+from trainer.tuning.budget import Budget
 from trainer.tuning.checking import Checker
 from trainer.tuning.race import Race
 from trainer.tuning.trials import ROUNDS, Trial, Verdict
@@ -14,15 +15,16 @@ from trainer.tuning.trials import ROUNDS, Trial, Verdict
 PROCESS_MARGIN = 0.1  # processes cannot take turns, so noise weighs more
 
 
-def race_all(config: Compile, ready: Prepared) -> tuple[list[Trial], Trial]:
+def race_all(space: PlanSpace, ready: Prepared) -> tuple[list[Trial], Trial]:
     """The trials, the plain graph first, and the winner among those that the config allows."""
-    space, race = ready.plans(config), Race(ready)
+    config, race = space.config, Race(ready)
+    budget = Budget(ready, config.memory_limit_mb)
     first_round = space.first_round()
-    _enter(race, space, sorted(space.every(), key=lambda plan: (plan != space.base, plan not in first_round)))
-    _enter(race, space, space.variations(race.leader().plan))
+    _enter(race, space, budget, sorted(space.every(), key=lambda plan: (plan != space.base, plan not in first_round)))
+    _enter(race, space, budget, space.variations(race.leader().plan))
     eligible = list(race.trials.values())
     if config.precision is None:
-        _enter(race, space, space.in_lower_precisions(race.leader().plan))
+        _enter(race, space, budget, space.in_lower_precisions(race.leader().plan))
     race.rounds()
     for trial in race.running:
         race.check(trial)
@@ -32,16 +34,22 @@ def race_all(config: Compile, ready: Prepared) -> tuple[list[Trial], Trial]:
             trial.judge(Verdict.NOT_ASKED_FOR)
     winner.judge(Verdict.CHOSEN)
     if winner.plan.kernels:  # a run starts on them only if all are compiled that it might use
-        bridge.library().wait_for(rewrites.kernel_families(winner.plan.rewrites))
+        bridge.library().wait_for(rewrites.kernels_of(winner.plan))
     return list(race.trials.values()), winner
 
 
-def _enter(race: Race, space: PlanSpace, plans: list[Plan]) -> None:
+def _enter(race: Race, space: PlanSpace, budget: Budget, plans: list[Plan]) -> None:
     for plan in (plan for plan in plans if plan not in race.trials):
         if reason := space.ruled_out(plan):
             race.trials[plan] = Trial(plan, verdict=Verdict.RULED_OUT, reason=reason)
-        else:
-            race.enter(plan)
+            continue
+        trial = race.trials[plan] = Trial(plan)
+        with trial.out_on_error([]):
+            trial.memory_mb = budget.in_megabytes(plan)
+            if not budget.fits(plan) and (budget.is_asked_for or not budget.may_just_fit(plan)):
+                trial.judge(Verdict.RULED_OUT, "it would not fit in memory")
+        if trial.verdict is not Verdict.RULED_OUT:
+            race.enter(plan).memory_mb = trial.memory_mb
 
 
 def time_alone(config: Compile, ready: Prepared, plan: Plan) -> Trial:
@@ -50,7 +58,7 @@ def time_alone(config: Compile, ready: Prepared, plan: Plan) -> Trial:
     trial = race.enter(plan)
     if race.running:
         race.rounds(3 * ROUNDS)
-        Checker(ready).check(trial, ready.plans(config).cheapest_to_start()[0])
+        Checker(ready).check(trial, ready.plans(config, plan.savings).cheapest_to_start()[0])
     return trial
 
 

@@ -41,6 +41,7 @@ class Trial:
     verdict: Verdict = Verdict.RUNNING
     reason: str = ""
     steps: int = 0  # of real training
+    memory_mb: dict[str, int] | None = None  # as estimated, by what it is for
     process: list[str] = field(default_factory=list)  # overrides that needed a process of their own
 
     @property

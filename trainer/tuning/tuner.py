@@ -4,11 +4,11 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from trainer.aliases import Record
 from trainer.compilation import rewrites
-from trainer.compilation.plan import Plan
+from trainer.compilation.plan import Plan, Savings
 from trainer.config.schema import Config
 from trainer.devices import freed_memory, memory
 from trainer.engine import identity, probe
@@ -31,6 +31,7 @@ STEPS_LOST_IN_A_TRIAL = 6  # to the two rehearsals, the check of the layers, and
 EVALUATION_COST = 0.4  # of compiling, against a train step's
 KERNELS_START_COST = 0.5  # seconds, of loading LLVM and starting the process that compiles
 LIKELY_GAIN = 0.3  # of the leader over the plainest plan
+LATER_KEYS = ("kernels", "memory_limit_mb", *vars(Savings()))
 CHANGED = "No other plan is tried, since the model has changed without a new compile, which a new trace would take up."
 NO_ROOM = "Further plans are left to a later run or trainer tune, so that tuning adds at most a fifth to the memory."
 
@@ -52,8 +53,10 @@ class Tuner(Planner):
     ) -> None:
         self._config, self._ready, self._stopped = config, ready, stopped
         self._began, self._agreed = began or time.monotonic(), ready.feed.devices.all_reduce_max
-        # Checkpoints hold this digest, also those from before the key.
-        asked = {key: value for key, value in asdict(config.compile).items() if (key, value) != ("kernels", None)}
+        # Checkpoints hold this digest, also those from before these keys.
+        asked = {
+            key: value for key, value in asdict(config.compile).items() if value is not None or key not in LATER_KEYS
+        }
         self._asked = identity.digest([asked, ready.feed.devices.labels])
         kept, name = ready.session.standings, identity.digest([self._asked, identity.of_shapes(ready.feed)])
         plan = resumed["plan"] if resumed and resumed["asked"] == self._asked else None
@@ -61,6 +64,7 @@ class Tuner(Planner):
         if will_train:
             kept[name] = self.standings
         super().__init__(ready.session, self.standings.leader.plan)
+        freed_memory.set_scarce(self.standings.is_scarce)
         self.on_change: Callable[[str], None] = lambda line: None
         self._checker, self._pacing = Checker(ready), KernelPacing(self.standings)
         self._queue: list[Plan] | None = None
@@ -132,6 +136,9 @@ class Tuner(Planner):
         standings = self.standings
         if standings.duel and standings.duel.winner:
             self._settle(standings.duel)
+        if standings.awaited and not (standings.closed or standings.duel):
+            self._admit_once_compiled(standings.awaited, reader)
+            return
         if standings.duel or standings.closed or self._queue == [] or not standings.leader.step_ms:
             return
         if self._queue is None and not standings.peaks and self._can_afford(KERNELS_START_COST):
@@ -150,10 +157,23 @@ class Tuner(Planner):
             if self._traces_as_before():
                 self._admit(Trial(plan), reader)
 
+    def _admit_once_compiled(self, plan: Plan, reader: Reader) -> None:
+        standings, is_ready = self.standings, self._has_kernels(plan)
+        if is_ready is None or plan in standings.beaten_before:
+            standings.awaited = None
+        elif is_ready and standings.leader.step_ms and not self._agreed(self._stopped()):
+            standings.awaited, standings.peaks = None, standings.peaks or [self._agreed(memory.peak())]
+            with self._spending():
+                if self._traces_as_before():
+                    fewest = replace(standings.fewest_savings, micro_batches=plan.savings.micro_batches)
+                    faster = replace(plan, savings=fewest)
+                    is_too_large = self._agreed(bool(standings.lacks_memory_for(faster)))
+                    self._admit(Trial(plan if is_too_large else faster), reader)
+
     def _next_challenger(self) -> Plan | None:
         standings = self.standings
         if self._queue is None:
-            plans = self._ready.plans(self._config.compile).challengers(self.plan)
+            plans = self._ready.plans(self._config.compile, self.plan.savings).challengers(self.plan)
             self._queue = [*filter(None, [standings.favourite]), *plans]
         done = {*standings.trials, *standings.beaten_before}
         self._queue = [plan for plan in self._queue if plan not in done]
@@ -172,7 +192,7 @@ class Tuner(Planner):
     def _has_kernels(self, plan: Plan) -> bool | None:
         """Whether they are compiled yet, or None if they never will be."""
         try:
-            is_ready, has_failed = bridge.library().is_ready(rewrites.kernel_families(plan.rewrites)), False
+            is_ready, has_failed = bridge.library().is_ready(rewrites.kernels_of(plan)), False
         except BuildFailed as failure:
             self._note(f"Our CPU kernels are not used, since they did not compile: {str(failure).splitlines()[-1]}")
             is_ready, has_failed = False, True
@@ -221,6 +241,11 @@ class Tuner(Planner):
         """Only a plan that has passed both checks trains."""
         standings, began = self.standings, time.monotonic()
         standings.trials[trial.plan] = trial
+        with trial.out_on_error([]):
+            if self._agreed(bool(reason := standings.lacks_memory_for(trial.plan))):
+                trial.judge(Verdict.RULED_OUT, reason or "another worker lacks the memory")
+        if not trial.is_running:
+            return
         is_compiled = self.session.program(standings.plainest, self._ready.feed).is_warm(reader)
         reference = standings.plainest if is_compiled else self.plan
         with trial.out_on_error([]):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import keras
 
+from trainer.compilation.plan import Plan
 from trainer.compilation.rewrites import (
     activation,
     attention,
@@ -15,12 +16,14 @@ from trainer.compilation.rewrites import (
     dense,
     dropout,
     group_norm,
+    keras_ops,
     layer_norm,
     pooling,
     recurrent,
     resampling,
+    rotary,
 )
-from trainer.compilation.rewrites.base import Rewrite, Target, is_plain
+from trainer.compilation.rewrites.base import Rewrite, Target, changed_by_subclass, is_plain
 from trainer.internals import keras_private
 from trainer.internals.patching import patched
 
@@ -36,6 +39,8 @@ _MODULES = (
     activation,
     group_norm,
     resampling,
+    rotary,
+    keras_ops,
 )
 ALL = tuple(module.REWRITE for module in _MODULES)
 Key = tuple[str, int, Target]  # of a rewrite in one layer, in one form
@@ -52,27 +57,41 @@ class Match:
 
 def survey(model: keras.Model, target: Target) -> list[Match]:
     """Each layer that a rewrite is about, whether or not it fits."""
-    return [
-        Match(rewrite, layer, _reason(rewrite, layer, target))
+    matches = [
+        Match(rewrite, layer, _reason(rewrite, layer, kind, target))
         for rewrite in ALL
         for layer in keras_private.layers_of(model)
-        if isinstance(layer, rewrite.kinds)
+        if (kind := rewrite.kind_of(layer))
     ]
+    taken = {id(one.layer) for one in matches if one.rewrite is not keras_ops.REWRITE and not one.declined}
+    return [one for one in matches if one.rewrite is not keras_ops.REWRITE or id(one.layer) not in taken]
 
 
-def _reason(rewrite: Rewrite, layer: keras.Layer, target: Target) -> str | None:
-    if type(layer) not in rewrite.kinds or rewrite.method in vars(layer):
-        return "it is a subclass"
+def _reason(rewrite: Rewrite, layer: keras.Layer, kind: type, target: Target) -> str | None:
+    if changed := changed_by_subclass(layer, kind, rewrite.method):
+        return f"it is a subclass with its own {changed}"
     if not layer.built:
         return "it is never called"
     if not all(map(is_plain, keras_private.layers_of(layer))):
-        return "it is quantised, has LoRA, or its weights are not float32"
+        return "it is quantised, or its weights are not float32"
+    if getattr(layer, "lora_enabled", False) and rewrite is not dense.REWRITE:
+        return "it has LoRA"
     return rewrite.declines(layer, target)
 
 
 def fitting(model: keras.Model, target: Target) -> tuple[str, ...]:
     """The rewrites that would change something."""
     return tuple(dict.fromkeys(match.rewrite.name for match in survey(model, target) if not match.declined))
+
+
+def attends(layer: keras.Layer) -> bool:
+    """In a way that can go block by block."""
+    return bool(attention.REWRITE.kind_of(layer)) or keras_ops.ATTENTION in keras_ops.ops_of(layer)
+
+
+def kernels_of(plan: Plan) -> list[str]:
+    """The families that must be compiled before it can start."""
+    return [*kernel_families(plan.rewrites), *["head"] * plan.savings.chunked_loss]
 
 
 def kernel_families(names: tuple[str, ...]) -> list[str]:
@@ -103,6 +122,8 @@ def substitutes(
 ) -> list[Substitute]:
     """The `exact` layers keep float32 products."""
     kept, in_float32 = set(map(id, exact)), replace(target, bfloat16_products=False)
+    # Blockwise attention is a form of these two, which a plan has whether or not it names them.
+    names += (attention.REWRITE.name, keras_ops.REWRITE.name) * target.blockwise_attention
     matches = [one for one in survey(model, target) if one.rewrite.name in names and not one.declined] if names else []
     return [
         Substitute(
@@ -116,9 +137,11 @@ def substitutes(
 
 
 @contextmanager
-def applied(chosen: Iterable[Substitute], run: Callable[..., object]) -> Iterator[None]:
+def applied(chosen: list[Substitute], run: Callable[..., object]) -> Iterator[None]:
     """Each layer's method becomes `run(its substitute, ...)`."""
     with ExitStack() as stack:
+        if any(one.rewrite is keras_ops.REWRITE for one in chosen):
+            stack.enter_context(keras_ops.hooked())
         for one in chosen:
             stack.enter_context(patched(one.layer, **{one.rewrite.method: functools.partial(run, one)}))
         yield

@@ -1,9 +1,11 @@
 """What a rewrite is, and the means that several of them share."""
 
 import functools
-from collections.abc import Callable
+import inspect
+import types
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -25,6 +27,7 @@ class Target:
     float32_draws: bool = False  # the plan lowers a float32 model, whose random draws must stay what they were
     kernels: bool = False  # our own may run
     all_float32: bool = False  # the plan makes every layer that, whatever its own policy
+    blockwise_attention: bool = False
 
     def has_kernel_for(self, x: Nest) -> bool:
         is_float32 = self.kernels and isinstance(x, tf.Tensor) and x.dtype == tf.float32
@@ -41,7 +44,13 @@ class Target:
         bfloat16_products = plan.precision is Precision.BFLOAT16_PRODUCTS
         all_float32 = plan.precision is not None and plan.precision.policy == "float32"
         return Target(
-            device, plan.model_in_xla, regions, bfloat16_products, kernels=plan.kernels, all_float32=all_float32
+            device,
+            plan.model_in_xla,
+            regions,
+            bfloat16_products,
+            kernels=plan.kernels,
+            all_float32=all_float32,
+            blockwise_attention=plan.savings.blockwise_attention,
         )
 
 
@@ -54,7 +63,7 @@ class Rewrite:
     """Replaces one method of the layers that it fits, while they are traced."""
 
     name: str
-    kinds: tuple[type, ...]  # exactly these: a subclass may have changed anything
+    kinds: tuple[type, ...]
     declines: Callable[[keras.Layer, Target], str | None]  # why it leaves a layer alone
     # Called with the layer, the target, the original method and its arguments. For arguments that it does not
     # implement, it returns `NotImplemented`, and the original runs.
@@ -63,6 +72,17 @@ class Rewrite:
     # For one that looks at the ops before its layer: makes such ops on top of a plain input, so that it can be checked.
     upstream: Callable[[tf.Tensor], tf.Tensor] | None = None
     kernels: tuple[str, ...] = ()  # the families that it may use
+    # For layers of no kind that can be imported here: the class that it takes such a layer for, if any.
+    other_kind: Callable[[keras.Layer], type | None] = lambda layer: None
+
+    def kind_of(self, layer: keras.Layer) -> type | None:
+        return next((kind for kind in type(layer).__mro__ if kind in self.kinds), None) or self.other_kind(layer)
+
+
+class AsWritten(NamedTuple):
+    """What a replacement returns if it ran the original, and found nothing in it to replace."""
+
+    result: Nest
 
 
 def without_kernels(layer: keras.Layer, target: Target) -> str | None:
@@ -79,10 +99,39 @@ def made_by(tensor: tf.Tensor, *kinds: str) -> bool:
 
 
 def is_plain(layer: keras.Layer) -> bool:
-    """Quantised, LoRA and float64 layers keep their own arithmetic."""
-    return (
-        layer.variable_dtype == "float32" and not layer.quantization_mode and not getattr(layer, "lora_enabled", False)
-    )
+    """Quantised and float64 layers keep their own arithmetic."""
+    return layer.variable_dtype == "float32" and not layer.quantization_mode
+
+
+def changed_by_subclass(layer: keras.Layer, kind: type, method: str) -> str | None:
+    """The first of `kind`'s methods that the layer has its own form of, among `method` and those that it leads to."""
+    owners = [layer, *(one for one in type(layer).__mro__ if one not in kind.__mro__)]
+    return next((name for name in _methods_behind(kind, method) if any(name in vars(one) for one in owners)), None)
+
+
+@functools.cache
+def _methods_behind(kind: type, method: str) -> list[str]:
+    found = [method]
+    for name in found:
+        for code in filter(None, (code_of(vars(owner).get(name)) for owner in kind.__mro__)):
+            found += [
+                one for one in code.co_names if one not in found and code_of(inspect.getattr_static(kind, one, None))
+            ]
+    return found
+
+
+def code_of(attribute: object) -> types.CodeType | None:
+    """Of a method or a property."""
+    function = attribute.fget if isinstance(attribute, property) else attribute
+    return inspect.unwrap(function).__code__ if inspect.isfunction(function) else None
+
+
+def after(signals: Sequence[tf.Tensor], tensors: list[tf.Tensor], in_xla: bool) -> list[tf.Tensor]:
+    """`tensors`, as late as `signals`. What they give again is neither run early nor merged with its twin."""
+    if in_xla:
+        return tf_private.xla_barriers([*tensors, *signals])[: len(tensors)]
+    with tf.control_dependencies(signals):
+        return [tf.identity(one) for one in tensors]
 
 
 def region(function: Callable, target: Target) -> Callable:
@@ -138,6 +187,11 @@ def _recomputing(function: Callable, count: int) -> Callable:
 
 
 def recomputed(function: Callable, target: Target, *inputs: tf.Tensor) -> tf.Tensor:
-    """A region whose backward pass computes the forward one again, which is cheaper than storing its steps."""
-    backward = region(_recomputing(function, len(inputs)), target)
+    """A function whose backward pass computes the forward one again, which is cheaper than storing its steps."""
+
+    def backward(*tensors: tf.Tensor) -> Nest:
+        *given, grad = tensors
+        given = given if target.regions else after([grad], given, target.in_xla)
+        return region(_recomputing(function, len(inputs)), target)(*given, grad)
+
     return with_gradient(lambda *given: (region(function, target)(*given), ()), backward, function, *inputs)

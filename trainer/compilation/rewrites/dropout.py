@@ -1,7 +1,8 @@
 """Dropout with Keras's own masks, made with less work: under XLA, only a byte for each unit is ever stored."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 import keras
 import tensorflow as tf
@@ -9,7 +10,9 @@ import tensorflow as tf
 from trainer.aliases import Nest
 from trainer.compilation import draws
 from trainer.compilation.rewrites.base import Rewrite, Target, region
-from trainer.compilation.rewrites.on_kernels.dropout import dropout
+from trainer.compilation.rewrites.on_kernels.activation import Dropped
+from trainer.compilation.rewrites.on_kernels.dropout import dropout, kept_units
+from trainer.compilation.rewrites.on_kernels.shapes import Size
 from trainer.internals import keras_private, tf_private
 
 
@@ -30,6 +33,35 @@ def _mask(rate: float, dtype: tf.DType, in_float32: bool) -> Callable:
         return tf.bitcast(tf_private.xla_barrier(draws.packed(kept, tf.uint32)), tf.uint8)
 
     return dropout_mask
+
+
+def draw(layer: keras.layers.Dropout, shape: Sequence[Size], target: Target) -> Dropped:
+    """The layer's next mask. A micro-batch gets its own rows of the mask that the whole batch would."""
+    key, counter = tf.raw_ops.StatelessRandomGetKeyCounter(seed=keras_private.next_seed(layer.seed_generator))
+    size = math.prod(one if isinstance(one, int) else tf.cast(one, tf.int64) for one in shape)
+
+    def kept(counter: tf.Tensor, count: Size) -> tf.Tensor:
+        if target.kernels and layer.compute_dtype == "float32":
+            return kept_units(key, counter, layer.rate, count)
+        uniform, philox = tf_private.stateless_random_ops.stateless_random_uniform_v2, tf.random.Algorithm.PHILOX.value
+        return uniform(tf.stack([count]), key, counter, philox, layer.compute_dtype) >= layer.rate
+
+    if (window := draws.micro_batch.get()) is None:
+        return Dropped(tf.reshape(kept(counter, size), shape), layer.rate)
+    # Each count of the generator gives four draws.
+    before = size // tf.maximum(tf.cast(window.rows, tf.int64), 1) * tf.cast(window.first_row, tf.int64)
+    later = tf.bitcast(tf.bitcast(counter, tf.int64) + tf.stack([before // 4, tf.zeros_like(before)]), tf.uint64)
+    own = tf.slice(kept(later, size + 3), [before % 4], tf.cast([size], tf.int64))
+    return Dropped(tf.reshape(own, shape), layer.rate)
+
+
+def is_by_unit(layer: keras.Layer) -> bool:
+    """Whether it is a dropout that draws once for each unit of its input."""
+    return type(layer) is keras.layers.Dropout and layer.noise_shape is None and 0 < layer.rate < 1
+
+
+def in_a_micro_batch(layer: keras.layers.Dropout, target: Target, inputs: tf.Tensor, training: bool = False) -> Nest:
+    return draw(layer, keras.ops.shape(inputs), target).plain(inputs) if training else inputs
 
 
 def call(

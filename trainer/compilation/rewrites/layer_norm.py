@@ -9,9 +9,14 @@ import tensorflow as tf
 from trainer.aliases import Nest
 from trainer.compilation.rewrites.base import Rewrite, Target, region, with_gradient, without_kernels
 from trainer.compilation.rewrites.on_kernels.layer_norm import layer_norm
+from trainer.internals import hub_private
+
+hub_kind = hub_private.kind_among(*hub_private.RMS_NORMS)
 
 
 def declines(layer: keras.Layer, target: Target) -> str | None:
+    if hub_kind(layer):
+        return without_kernels(layer, target)
     if isinstance(layer, keras.layers.RMSNormalization):
         if reason := without_kernels(layer, target):
             return reason
@@ -43,9 +48,10 @@ def layer_norm_gradient(
 
 
 def call(layer: keras.Layer, target: Target, original: Callable, *given: tf.Tensor, **named: tf.Tensor) -> Nest:
-    [inputs], is_rms = (*given, *named.values()), isinstance(layer, keras.layers.RMSNormalization)
+    [inputs], is_rms = (*given, *named.values()), not isinstance(layer, keras.layers.LayerNormalization)
     if target.has_kernel_for(inputs) and layer.compute_dtype == "float32":
         gamma, beta = (layer.scale, None) if is_rms else (layer.gamma, layer.beta)
+        gamma = gamma + offset if (offset := hub_private.scale_offset(layer)) else gamma
         return layer_norm(inputs, gamma, beta, keras.config.epsilon() if layer.epsilon is None else layer.epsilon)
     if is_rms or not isinstance(inputs, tf.Tensor):
         return NotImplemented
@@ -56,4 +62,4 @@ def call(layer: keras.Layer, target: Target, original: Callable, *given: tf.Tens
 
 
 KINDS = (keras.layers.LayerNormalization, keras.layers.RMSNormalization)
-REWRITE = Rewrite("fused_layer_norm", KINDS, declines, call, kernels=("layer_norm",))
+REWRITE = Rewrite("fused_layer_norm", KINDS, declines, call, kernels=("layer_norm",), other_kind=hub_kind)

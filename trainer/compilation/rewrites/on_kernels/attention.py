@@ -24,7 +24,6 @@ class Weighting(NamedTuple):
 def attend(query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, weighting: Weighting, plain: Callable) -> tf.Tensor:
     scale, mask, causal, blind_is_zero, dropped = weighting
     if mask is not None:
-        mask = mask[(None,) * (4 - mask.shape.rank)]
         mask = tf.broadcast_to(mask, [*keras.ops.shape(mask)[:3], keras.ops.shape(key)[1]])
     rest, settings = (mask, scale, *Dropped.as_inputs(dropped)), {"causal": causal, "blind_is_zero": blind_is_zero}
 

@@ -14,10 +14,14 @@ from trainer.kernels import bridge
 from trainer.kernels.activation import Activation
 
 
+def kept_units(key: tf.Tensor, counter: tf.Tensor, rate: float, count: Size) -> tf.Tensor:
+    return bridge.op("dropout", "dropout_mask")(key, counter, rate, size=count)
+
+
 def draw(shape: Sequence[Size], rate: float, seed: tf.Tensor) -> Dropped:
     key, counter = tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed)
     size = math.prod(one if isinstance(one, int) else tf.cast(one, tf.int64) for one in shape)
-    return Dropped(tf.reshape(bridge.op("dropout", "dropout_mask")(key, counter, rate, size=size), shape), rate)
+    return Dropped(tf.reshape(kept_units(key, counter, rate, size), shape), rate)
 
 
 def dropout(x: tf.Tensor, rate: float, seed: tf.Tensor) -> tf.Tensor:

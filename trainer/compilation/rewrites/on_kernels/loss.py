@@ -12,7 +12,7 @@ from trainer.internals.patching import patched
 from trainer.kernels import bridge
 
 LEAST_LOGITS = 2**14  # with fewer, checking the labels takes longer than the kernel saves
-_stock = tf.nn.sparse_softmax_cross_entropy_with_logits
+stock = tf.nn.sparse_softmax_cross_entropy_with_logits
 
 
 def applied() -> AbstractContextManager:
@@ -23,10 +23,10 @@ def applied() -> AbstractContextManager:
 def _on_kernels_if_large(labels: tf.Tensor, logits: tf.Tensor, name: str | None = None) -> tf.Tensor:
     is_plain = all(isinstance(one, tf.Tensor) and one.shape.rank for one in (labels, logits))
     if not (is_plain and logits.dtype == tf.float32 and labels.dtype in (tf.int32, tf.int64) and logits.shape[-1]):
-        return _stock(labels, logits, name)
+        return stock(labels, logits, name)
     is_large = math.prod(size or LIKELY_SIZE for size in logits.shape) >= LEAST_LOGITS
     if not (is_large and labels.shape.is_compatible_with(logits.shape[:-1])):
-        return _stock(labels, logits, name)
+        return stock(labels, logits, name)
     return cross_entropy(labels, logits)
 
 
@@ -37,7 +37,7 @@ def _checked(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
 
     def refuse(_: tf.Tensor, labels: tf.Tensor) -> tuple:
         # Grappler would drop that op if nothing read its result.
-        never = tf.cast(_stock(labels, tf.zeros(shape)), labels.dtype)
+        never = tf.cast(stock(labels, tf.zeros(shape)), labels.dtype)
         return tf.constant(False), tf.ensure_shape(never, labels.shape)
 
     # A loop of one turn at most, since a branch would not suit the single-threaded executor.
@@ -45,7 +45,11 @@ def _checked(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
 
 
 def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-    flat = tf.reshape(tf.cast(_checked(labels, logits), tf.int64), [-1])
+    return of_checked_labels(_checked(labels, logits), logits)
+
+
+def of_checked_labels(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    flat = tf.reshape(tf.cast(labels, tf.int64), [-1])
 
     def forward(rows: tf.Tensor) -> tuple:
         loss, *kept = bridge.op("loss", "cross_entropy")(rows, flat)
@@ -54,5 +58,5 @@ def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     def backward(rows: tf.Tensor, *rest: tf.Tensor) -> tf.Tensor:
         return bridge.op("loss", "cross_entropy_gradient")(rows, flat, *rest)
 
-    loss = with_gradient(forward, backward, lambda rows: _stock(flat, rows), as_rows(logits))
+    loss = with_gradient(forward, backward, lambda rows: stock(flat, rows), as_rows(logits))
     return tf.reshape(loss, keras.ops.shape(logits)[:-1])

@@ -1,0 +1,1 @@
+"""Ways to hold less memory that reach beyond one layer. docs/memory.md describes them."""
