@@ -206,6 +206,34 @@ def test_a_subclass_is_rewritten_unless_it_changes_what_the_method_uses():
     assert running_ops(model)[1].rewritten["flat_dense"] & {"named", "doubled"} == {"named"}
 
 
+def test_layers_that_only_resemble_what_is_rewritten_train_as_they_are():
+    class Unbuilt(layers.MultiHeadAttention):
+        def build(self, query_shape):
+            pass
+
+        def call(self, query):
+            return query
+
+        def compute_output_shape(self, query_shape):
+            return query_shape
+
+        def compute_output_spec(self, query):
+            return keras.KerasTensor(query.shape)
+
+    class Nearest(layers.Layer):
+        def call(self, x):
+            return keras.ops.argmax(keras.ops.matmul(x, keras.ops.eye(8)), -1)
+
+    def make():
+        inputs = keras.Input((6,))
+        x = Unbuilt(1, 2)(layers.Dense(8)(inputs))
+        model = keras.Model(inputs, layers.Dense(3, "softmax")(x + layers.Embedding(8, 8)(Nearest()(x))))
+        model.compile("sgd", "sparse_categorical_crossentropy")
+        return model
+
+    assert_like_keras(make, arrays, KERNELS)
+
+
 def test_frozen_kernels_get_no_gradient():
     def make():
         model = classifier(layers.Dense(16, lora_rank=2), layers.Dense(5, trainable=False))

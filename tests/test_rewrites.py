@@ -250,7 +250,8 @@ def test_weight_gradients_in_bfloat16_over_many_rows(units):
 
 
 class Mine(layers.LayerNormalization):
-    pass
+    def call(self, inputs):
+        return 2 * super().call(inputs)
 
 
 @pytest.mark.parametrize(
@@ -260,7 +261,7 @@ class Mine(layers.LayerNormalization):
         (layers.LayerNormalization(axis=[1, 2]), "more than the last axis"),
         (layers.BatchNormalization(renorm=True), "renorm"),
         (layers.BatchNormalization(axis=1), "channels last"),
-        (layers.Dense(3, lora_rank=2), "LoRA"),
+        (layers.Conv1D(3, 1, lora_rank=2), "LoRA"),
         (layers.Dense(3, dtype="float64"), "not float32"),
         (layers.EinsumDense("abc,bcd->abd", (3, 2)), "no plain product"),
         (layers.LSTM(3, activation="relu"), "activations"),

@@ -219,10 +219,10 @@ def next_seed(generator: keras.random.SeedGenerator) -> tf.Tensor:
 
 
 def attention_parts(attention: keras.Layer) -> tuple[float, keras.Layer, keras.Layer]:
-    """The scale of its scores, its softmax, and the dropout of its weights."""
+    """The scale of its scores, its softmax, and the dropout of its weights. A subclass may build neither."""
     is_grouped = isinstance(attention, keras.layers.GroupQueryAttention)
     scale = attention._inverse_sqrt_head_dim if is_grouped else attention._inverse_sqrt_key_dim
-    return scale, attention._softmax, attention._dropout_layer
+    return scale, getattr(attention, "_softmax", None), getattr(attention, "_dropout_layer", None)
 
 
 def own_kernel(dense: keras.Layer) -> keras.Variable:

@@ -49,7 +49,9 @@ class Budget:
     def _held_and_available(self) -> tuple[float, float]:
         names = self._devices.names
         if self.on_host:
-            return (held := memory.held()), min(memory.limit(), held + psutil.virtual_memory().available)
+            held, limit = memory.held(), memory.limit()
+            # A job's limit that the process has passed already is one that nothing enforces.
+            return held, min(limit if limit > held else math.inf, held + psutil.virtual_memory().available)
         if self._devices.kind != "GPU":
             return 0, math.inf
         held = max(tf.config.experimental.get_memory_info(name)["current"] for name in names)
@@ -59,8 +61,10 @@ class Budget:
     def is_tight(self) -> bool:
         """False for most models, which then need no trace to know that every plan fits."""
         weights = _size(self._session.model.trainable_weights)
-        most = self._needed(2 * self._ready.situation.forward_bytes + 3 * weights, XLA_BYTES)
-        return bool(self._devices.all_reduce_max(most > self.limit))
+        most = 2 * self._ready.situation.forward_bytes + 3 * weights
+        # No saving helps a step that is smaller than the allowances.
+        matters = self.is_asked_for or not self.on_host or most > GRAPH_BYTES
+        return bool(self._devices.all_reduce_max(matters and self._needed(most, XLA_BYTES) > self.limit))
 
     def fits(self, plan: Plan, rows: int | None = None) -> bool:
         return not self._devices.all_reduce_max(self.needed(plan, rows) > self.limit)

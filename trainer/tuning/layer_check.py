@@ -117,6 +117,8 @@ def _error(substitute: Substitute, arguments: tuple, named: dict[str, Nest]) -> 
     if not (ours := run(substitute)) or not (theirs := run(substitute.original)):
         return None
     pairs = [pair for pair in zip(ours.outputs, theirs.outputs, strict=True) if all(map(_is_float, pair))]
+    if not pairs:
+        return None
     if any(own.shape != other.shape for own, other in pairs):
         return math.inf
     # Where rounding has put an output on the other side of a ReLU's kink, the two gradients rightly differ.
