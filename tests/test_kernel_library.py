@@ -17,13 +17,14 @@ import tensorflow as tf
 from support import REPOSITORY
 
 from trainer.compilation import rewrites
+from trainer.compilation.plan import Plan, Savings
 from trainer.compilation.rewrites.on_kernels.convolution import dense
 from trainer.config.schema import REWRITES
 from trainer.kernels import library, machine
 from trainer.kernels.library import BuildFailed, Library
 from trainer.kernels.machine import Machine
 
-FAMILIES = rewrites.kernel_families(REWRITES)
+FAMILIES = rewrites.kernels_of(Plan(rewrites=REWRITES, savings=Savings(chunked_loss=True)))
 
 
 def test_every_family_has_a_rewrite():
