@@ -1,13 +1,14 @@
 """Any model, form of data, callbacks, arguments and sequence of calls give `Model.fit`'s answer.
 
-What is not drawn is what docs/fit.md lists as different: shuffling, accumulation, and a generator that runs out.
+What is not drawn is what docs/fit.md lists as different: shuffling, accumulation, a generator that runs out, and
+freezing a layer under an optimizer that already keeps its average.
 """
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from keras import callbacks, layers
 from support import *
@@ -109,6 +110,8 @@ def arguments_of(call):
     in_a_folder=st.booleans(),
 )
 def test_trainer_fit_is_model_fit(clock, tmp_path_factory, middle, optimizer, kind, sequence, mode, in_a_folder):
+    assume(not (optimizer == "adam" and any("freeze" in call["callbacks"] for call in sequence[1:])))
+
     def make():
         stack = [layers.Embedding(5, 3, "normal"), *MIDDLES[middle](), layers.Dense(3, activation="softmax")]
         model = kind([keras.Input((4,), dtype="int64"), *stack])
@@ -125,3 +128,18 @@ def test_trainer_fit_is_model_fit(clock, tmp_path_factory, middle, optimizer, ki
         assert_same_history(history, theirs.fit(**arguments_of(call)).history, 2e-3)
         assert_same_weights(ours, theirs, 3e-4)
         assert int(ours.optimizer.iterations) == int(theirs.optimizer.iterations)
+
+
+def test_a_layer_frozen_under_a_built_optimizer_keeps_its_weights_and_the_others_get_their_own_average():
+    """Keras hands each weight the average of the one before it."""
+    model = keras.Sequential([keras.Input((1,)), *(layers.Dense(1, use_bias=False) for _ in range(2))])
+    model.compile(keras.optimizers.SGD(0.1, use_ema=True, ema_momentum=0.5), "mse")
+    model.set_weights([column(1), column(2)])
+    fit(model, column(1), column(0))
+    first, second = (one.item() for one in model.get_weights())
+    assert (first, second) == pytest.approx((0.2, 1.6))
+    model.layers[0].trainable = False
+    model.make_train_function(force=True)
+    fit(model, column(1), column(0))
+    stepped = second - 0.1 * 2 * first**2 * second
+    assert [one.item() for one in model.get_weights()] == pytest.approx([first, (second + stepped) / 2])

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import keras
+
 from trainer.aliases import Batch
 from trainer.compilation import legality
 from trainer.devices import freed_memory
@@ -16,6 +18,7 @@ from trainer.engine.program import Block
 from trainer.engine.progress import Logs, Progress
 from trainer.engine.session import Session
 from trainer.engine.timing import Timing
+from trainer.internals import keras_private
 
 
 class Loop:
@@ -55,7 +58,7 @@ class Loop:
             self.planner()
             if self.progress.step and self.model.optimizer is not None and not self.diverged:
                 self._observers.tell("on_trained")
-                self.model.optimizer.finalize_variable_values(self.model.trainable_weights)
+                self._finalise_weights()
             self._observers.tell("on_end")
         finally:
             freed_memory.set_scarce(False)
@@ -63,6 +66,16 @@ class Loop:
             if self._runner:
                 self._runner.planner.close(self.progress.stopped_early or not self._is_over())
             self._observers.tell("close")
+
+    def _finalise_weights(self) -> None:
+        """Keras pairs averages with weights by place, which goes wrong if a layer was frozen in between."""
+        optimizer, weights = self.model.optimizer, self.model.trainable_weights
+        if getattr(optimizer, "use_ema", False) and optimizer.built:
+            trains = set(map(id, weights))
+            own = keras_private.optimised_weights(optimizer)
+            if not trains.isdisjoint(map(id, own)):
+                weights = [one if id(one) in trains else keras.Variable(one.value) for one in own]
+        optimizer.finalize_variable_values(weights)
 
     def planner(self, missed: Sequence[str] = ()) -> Planner:
         """For the model as it is compiled now. Latecomers are told of the events that they have `missed`."""

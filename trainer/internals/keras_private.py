@@ -75,6 +75,11 @@ def learning_rate_source(optimizer: keras.Optimizer) -> object:
     return getattr(optimizer, "_learning_rate", None)
 
 
+def optimised_weights(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """Those that it was built for, in the order of its own variables."""
+    return optimizer._trainable_variables
+
+
 def decay_exclusions(optimizer: keras.Optimizer, weights: Iterable[keras.Variable]) -> list[object]:
     """What `exclude_from_weight_decay` was told: a pattern of names, and places among the weights."""
     pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
