@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from trainer.errors import BadInput
 from trainer.reports import compare as comparing
+from trainer.reports import text
 from trainer.storage import files
 from trainer.storage.run_folder import RunFolder
 
@@ -61,6 +62,9 @@ def _open(run: str, overrides: list[str]) -> Trained:
 def evaluate(arguments: list[str]) -> None:
     parser = _parser("evaluate", "Score a trained model on its validation data, or on all of other data.")
     parser.add_argument("overrides", nargs="*", help="such as data.path=test.csv")
+    parser.add_argument(
+        "--per-class", action="store_true", help="also print each class's scores and a confusion matrix"
+    )
     options = parser.parse_intermixed_args(arguments)
     other_data = any(override.lstrip("+").startswith(("data=", "data.")) for override in options.overrides)
     trained = _open(options.run, options.overrides)
@@ -68,7 +72,10 @@ def evaluate(arguments: list[str]) -> None:
     from trainer.run.startup import process_settings
 
     with process_settings(trained.config, trained.devices):
-        print(json.dumps(files.strict(score(trained, other_data))))
+        logs, tables = score(trained, other_data, options.per_class)
+    print(json.dumps(files.strict(logs)))
+    for title, grid in tables.items():
+        text.console().print("", text.table(title, *grid))
 
 
 def predict(arguments: list[str]) -> None:
@@ -77,6 +84,7 @@ def predict(arguments: list[str]) -> None:
         "words", nargs="*", metavar="INPUT [overrides]", help="raw data of the kind trained on, or a text"
     )
     parser.add_argument("-o", "--output", type=Path, help="the CSV to write; by default, standard output")
+    parser.add_argument("--probabilities", action="store_true", help="add a column for each class's probability")
     parser.add_argument("--max-tokens", type=int, help="the most that a language model adds to a prompt; 64 by default")
     parser.add_argument("--temperature", type=float, help="above 0, a language model samples; 0 by default")
     options = parser.parse_intermixed_args(arguments)
@@ -96,7 +104,9 @@ def predict(arguments: list[str]) -> None:
     from trainer.inference.generating import Sampling
     from trainer.inference.predicting import write_predictions
 
-    write_predictions(trained, str(source), options.output, Sampling(**sampling) if sampling else None)
+    write_predictions(
+        trained, str(source), options.output, Sampling(**sampling) if sampling else None, options.probabilities
+    )
 
 
 def export(arguments: list[str]) -> None:

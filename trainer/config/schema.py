@@ -91,7 +91,7 @@ class Train:
     freeze: list[str] = field(default_factory=list)
     monitor: str = "val_loss"
     patience: int | None = None
-    keep_best: bool = False
+    keep_best: bool | None = None
 
 
 @dataclass

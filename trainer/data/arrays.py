@@ -112,6 +112,8 @@ def from_arrays(
     if test is None and fraction:
         splits = [tuple(array[rows] for array in splits[0]) for rows in split(len(labels[0]), fraction, seed)]
     x = splits[0][0]
+    if description.task == "regression":
+        description.describe_targets(splits[0][1])
     if x.dtype == object:
         return sequences.bucketed(splits, description, seed)
     description.input_shape = list(x.shape[1:])

@@ -1,8 +1,10 @@
 """What a data source returns, and what follows from its labels."""
 
+import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,32 @@ class Description:
     class_names: list[str] | None = None
     source: str = "arrays"  # the module that reads raw files of this kind
     encoding: Record = field(default_factory=dict)  # that module's own record of how
+    # Of the training targets. Runs of earlier releases lack them, and go on without what depends on them.
+    target_mean: list[float] | None = None  # for classes, their shares
+    target_scale: list[float] | None = None
+    class_weights: list[float] | None = None
+
+    @staticmethod
+    def read(path: Path) -> Description | None:
+        try:
+            return Description(**json.loads(path.read_text(encoding="utf-8"))) if path.exists() else None
+        except ValueError, TypeError:
+            raise BadInput(f"{path} is damaged. Restore it from a copy.") from None
+
+    def describe_targets(self, y: np.ndarray, balance_classes: bool = False) -> None:
+        if self.task != "regression":
+            counts = np.maximum(np.bincount(y, minlength=self.outputs), 1)
+            self.target_mean = (counts / counts.sum()).tolist()
+            self.class_weights = (counts.mean() / counts).tolist() if balance_classes else None
+            return
+        if balance_classes:
+            raise BadInput("data.balance_classes needs classes, and the target is read as amounts. Set data.task.")
+        mean, scale = y.mean(0, dtype="float64"), y.std(0, dtype="float64")
+        self.target_mean, self.target_scale = mean.tolist(), np.where(scale > 0, scale, 1.0).tolist()
+
+    @property
+    def has_table_defaults(self) -> bool:
+        return self.source == "tables" and self.target_mean is not None
 
 
 @dataclass
@@ -43,6 +71,7 @@ class Examples:
     user_sharded: bool = False  # each worker's data function gave it other examples
     # For a preset, the splits are raw until this has been given the model, which brings the preprocessing.
     preprocess: Callable[[Any], Examples] | None = None
+    inferred: dict[str, str] = field(default_factory=dict)  # lines for the header, by their label
 
 
 def split(count: int, fraction: float, seed: int | None) -> tuple[np.ndarray, np.ndarray]:

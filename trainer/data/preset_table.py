@@ -2,7 +2,9 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
@@ -11,8 +13,9 @@ import tensorflow as tf
 from trainer.aliases import Nest
 from trainer.data import paths, text_files, tokens
 from trainer.data.examples import Description, Examples, Inputs, split
-from trainer.data.table_files import TableFile, key
-from trainer.data.tables import read_target
+from trainer.data.table_columns import Table
+from trainer.data.table_files import key
+from trainer.data.tables import opened, read_target, unused_columns
 from trainer.errors import BadInput
 
 TABLES = (".csv", ".tsv", ".parquet", ".pq")
@@ -26,26 +29,32 @@ def labelled_texts(
     ignore: list[object],
     categorical: list[object],
     task: str | None,
-    decimal: str | None,
-    encoding: str,
     validation_fraction: float,
     seed: int | None,
     text: text_files.Names = None,
     length: int | None = None,
+    drop_unlabelled: bool = False,
+    balance_classes: bool = False,
     trained_on: Description | None = None,
+    **reading: Any,
 ) -> Examples:
     if text_files.is_json_lines(Path(str(path))):
         raise BadInput(f"data=csv reads CSV or Parquet, and {path} is JSON. Save it as one of those.")
-    file = TableFile(paths.existing(path), encoding, decimal)
+    if balance_classes:
+        raise BadInput("data.balance_classes does not work with model=preset. Leave it out.")
+    file = opened(paths.existing(path), reading, trained_on)
     target = file.find(target)
     named = set(map(file.find, categorical))
-    y, description = read_target(file, target, "classification" if target in named else task, trained_on)
+    y, labelled, description = read_target(
+        file, target, "classification" if target in named else task, trained_on, drop_unlabelled
+    )
     columns = text_files.listed(trained_on.encoding["text"] if trained_on else text)
     columns = list(map(file.find, columns)) or [_obvious_column(file, {target, *named, *map(file.find, ignore)})]
     if target in columns:
         raise BadInput(f"data.text and data.target both name {target}. Name another column as the text.")
-    texts, splits = _texts(file, columns), split(file.rows, validation_fraction, seed)
-    description.source, description.encoding = "preset_table", {"text": columns, "encoding": encoding}
+    texts, splits = _texts(file, columns), [labelled[part] for part in split(len(labelled), validation_fraction, seed)]
+    description.source = "preset_table"
+    description.encoding |= asdict(file.reading) | {"text": columns, "names": file.names}
 
     def preprocess(model: keras.Model) -> Examples:
         description.input_shape = [tokens.set_length(model, length)]
@@ -59,7 +68,7 @@ def labelled_texts(
     return Examples(splits[0], splits[1], description, preprocess=preprocess)
 
 
-def _obvious_column(file: TableFile, left_out: set[str]) -> str:
+def _obvious_column(file: Table, left_out: set[str]) -> str:
     """The one that is named text, else the only one with words, else the only one with sentences."""
     names = [name for name in file.names if name not in left_out]
     if named := [name for name in names if key(name) == "text"]:
@@ -76,7 +85,7 @@ def _obvious_column(file: TableFile, left_out: set[str]) -> str:
     return names[0]
 
 
-def _texts(file: TableFile, columns: list[str]) -> list[str]:
+def _texts(file: Table, columns: list[str]) -> list[str]:
     """A missing cell is an empty text."""
     cells = [np.array([*text.values, ""], object)[text.codes] for text in map(file.text, columns)]
     return ["\n".join(row) for row in zip(*cells, strict=True)]
@@ -96,15 +105,16 @@ def _token_rows(task: keras.Model, texts: list[str]) -> list[np.ndarray]:
 def read_inputs(source: Path | str, description: Description, task: keras.Model) -> tuple[Inputs, dict[str, list]]:
     """A table with the columns that it was trained on, a file with a text on each line, or one text."""
     columns, encoding = text_files.listed(description.encoding["text"]), description.encoding["encoding"]
+    others = {}
     if isinstance(source, str):
         texts = [text_files.composed(source)]
     elif source.suffix.lower() in TABLES:
-        file = TableFile(source, encoding, None)
-        texts = _texts(file, list(map(file.find, columns)))
+        file = opened(source, {}, description, keep_empty_rows=True)
+        texts, others = _texts(file, list(map(file.find, columns))), unused_columns(file, columns, description)
     else:
         texts = text_files.each_text(source, encoding, columns)
     rows = tokens.TokenRows(task, _token_rows(task, texts), np.zeros(len(texts)))
-    return rows.in_order(PREDICTED_AT_ONCE), {"text": texts}
+    return rows.in_order(PREDICTED_AT_ONCE), others | {"text": texts}
 
 
 def serving_inputs(description: Description, task: keras.Model) -> tuple[Nest, Callable]:

@@ -40,6 +40,9 @@ class Buckets:
         self._buckets = np.searchsorted(lengths, [len(row) for row in arrays[0]])
         self._lengths = lengths
 
+    def __len__(self) -> int:
+        return len(self._buckets)
+
     def batched(self, batch_size: int, shuffle: bool) -> Stream:
         with on_host():
             tokens = tf.RaggedTensor.from_row_lengths(

@@ -1,6 +1,8 @@
-"""A table's columns as a model's inputs and target."""
+"""A table as examples: its target, its splits, and reading other files as it was read."""
 
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +11,10 @@ import tensorflow as tf
 
 from trainer.aliases import Nest, Record
 from trainer.data import paths
+from trainer.data import table_features as features
 from trainer.data.examples import Description, Examples, Inputs, split
-from trainer.data.table_files import TableFile, Text, key
+from trainer.data.table_columns import MAX_NUMBERED_CLASSES, Reading, Table
 from trainer.errors import BadInput
-
-# The rarer values of a column share one input with those that training never saw.
-MAX_CATEGORIES = 64
-# A target of whole numbers with more distinct values than this is an amount.
-MAX_NUMBERED_CLASSES = 20
 
 
 def table(
@@ -25,137 +23,133 @@ def table(
     ignore: list[object],
     categorical: list[object],
     task: str | None,
-    decimal: str | None,
-    encoding: str,
     validation_fraction: float,
     seed: int | None,
+    drop_unlabelled: bool = False,
+    balance_classes: bool = False,
     trained_on: Description | None = None,
+    **reading: Any,
 ) -> Examples:
-    """`trained_on` gives the statistics and categories of an earlier run, for scoring its model."""
-    file = TableFile(paths.existing(path), encoding, decimal)
-    target = file.find(target)
-    left_out, named = {target, *map(file.find, ignore)}, set(map(file.find, categorical))
-    train, validation = split(file.rows, validation_fraction, seed)
-    y, description = read_target(file, target, "classification" if target in named else task, trained_on)
+    """`trained_on` gives the statistics and categories of an earlier run, for scoring its model or going on."""
+    file = opened(paths.existing(path), reading, trained_on)
+    target, named = file.find(target), set(map(file.find, categorical if not trained_on else ()))
+    y, labelled, description = read_target(
+        file, target, "classification" if target in named else task, trained_on, drop_unlabelled
+    )
+    train, validation = (labelled[part] for part in split(len(labelled), validation_fraction, seed))
     if trained_on:
-        columns = trained_on.encoding["columns"]
-        read = [_read(file, column) for column in columns]
+        description, columns = trained_on, trained_on.encoding["columns"]
+        values = [features.read(file, column) for column in columns]
     else:
-        names = [name for name in file.names if name not in left_out]
-        if not names:
+        left_out = {target, *map(file.find, ignore)}
+        if not (
+            learnt := [features.learn(file, one, train, one in named) for one in file.names if one not in left_out]
+        ):
             raise BadInput(f"{path} has no column but {target} to learn from. Check its separator.")
-        numbers = [None if name in named else file.numbers(name) for name in names]
-        read = [file.text(name) if found is None else found for name, found in zip(names, numbers, strict=True)]
-        columns = [_learn(name, values, train) for name, values in zip(names, read, strict=True)]
-    splits = [(_encode(columns, read, rows), y[rows]) for rows in (train, validation)]
-    description.input_shape = [splits[0][0].shape[1]]
-    description.source, description.encoding = "tables", {"columns": columns, "encoding": encoding, "decimal": decimal}
-    return Examples(splits[0], splits[1] if len(validation) else None, description)
+        columns, values = map(list, zip(*learnt, strict=True))
+        description.source = "tables"
+        description.encoding |= asdict(file.reading) | {"marks": file.marks, "columns": columns, "names": file.names}
+        description.describe_targets(y[train], balance_classes)
+    weights = [np.array(description.class_weights, "float32")[y]] if description.class_weights else []
+    first, second = (
+        (_encoded(columns, values, rows), *(one[rows] for one in (y, *weights))) for rows in (train, validation)
+    )
+    description.input_shape = [first[0].shape[1]]
+    examples = Examples(first, second if len(validation) else None, description, inferred={"columns": _kinds(columns)})
+    if dropped := file.rows - len(labelled):
+        examples.inferred["dropped"] = f"{dropped:,} rows without {target}"
+    return examples
+
+
+def opened(path: Path, reading: Record, trained_on: Description | None, keep_empty_rows: bool = False) -> Table:
+    """As training read its file, except where `reading` says otherwise."""
+    keys = [one.name for one in fields(Reading)]
+    if unknown := reading.keys() - keys:
+        raise BadInput(f"data.{min(unknown)} is not a key of data=csv. Leave it out.")
+    saved = {key: value for key, value in (trained_on.encoding if trained_on else {}).items() if key in keys}
+    settled = Reading(**saved | {key: value for key, value in reading.items() if value is not None})
+    settled.header = settled.header is not False if trained_on else settled.header
+    file = Table(path, settled, keep_empty_rows)
+    if trained_on and settled.header is False and (names := trained_on.encoding.get("names")):
+        # Columns without names go by their place, and new rows may lack the target's.
+        names = [one for one in names if len(file.names) >= len(names) or one != trained_on.encoding["target"]]
+        if len(names) != len(file.names):
+            raise BadInput(f"{path} has {len(file.names)} columns and no header, and training's file had {len(names)}.")
+        file.name(names)
+    return file
 
 
 def read_target(
-    file: TableFile, name: str, task: str | None, known: Description | None
-) -> tuple[np.ndarray, Description]:
+    file: Table, name: str, task: str | None, known: Description | None, drop_unlabelled: bool
+) -> tuple[np.ndarray, np.ndarray, Description]:
+    """Every row's target, the rows that have one, and what they are."""
     task = known.task if known else task
     numbers = None if task == "classification" else file.numbers(name, required=task == "regression")
     if numbers is not None:
-        _require_all(file, name, np.isnan(numbers))
-        distinct = np.unique(numbers)
+        distinct = np.unique(numbers[~np.isnan(numbers)])
         if task == "regression" or len(distinct) > MAX_NUMBERED_CLASSES or (distinct != np.round(distinct)).any():
-            return numbers.astype("float32")[:, None], Description([], 1, "regression")
+            rows = _labelled(file, name, np.isnan(numbers), drop_unlabelled)
+            return numbers.astype("float32")[:, None], rows, Description([], 1, "regression", encoding={"target": name})
     text = file.text(name)
-    _require_all(file, name, text.codes < 0)
-    spelled = {_category(value): value for value in reversed(text.values)}
+    rows = _labelled(file, name, text.codes < 0, drop_unlabelled)
+    match_case = known.encoding.get("target_case", False) if known else features.matches_case(file, name, text)
+    spelled = {features.category(value, match_case): value for value in sorted(text.values, reverse=True)}
     names = known.class_names or [] if known else [spelled[one] for one in sorted(spelled, key=_numerically)]
     if len(names) < 2:
         raise BadInput(f"{file.path}: column {name} has only the value {names[0]}, so there is nothing to learn.")
-    labels = _codes(text, [_category(one) for one in names])
-    if (labels == len(names)).any():
-        value = text.values[text.codes[np.argmax(labels == len(names))]]
+    labels = features.places(text, [features.category(one, match_case) for one in names], match_case)
+    if len(unknown := rows[labels[rows] == len(names)]):
+        value = text.values[text.codes[unknown[0]]]
         raise BadInput(f"{file.path}: the model was not trained on the class {value}. Drop those rows.")
-    return labels.astype("int32"), Description([], len(names), "classification", class_names=names)
+    encoding = {"target": name, "target_case": match_case}
+    description = Description([], len(names), "classification", class_names=names, encoding=encoding)
+    return (labels % len(names)).astype("int32"), rows, description
 
 
-def _require_all(file: TableFile, name: str, missing: np.ndarray) -> None:
-    if missing.any():
-        raise BadInput(f"{file.path}: data row {missing.argmax() + 1} has no {name}. Fill it in, or drop the row.")
-
-
-def _category(value: str) -> str:
-    """Spreadsheets and people vary the letter case, and write the code 3 as 3.0."""
-    whole, _, zeros = value.replace(",", ".").partition(".")
-    return whole if whole.lstrip("-").isdigit() and zeros in ("0", "00") else key(value)
+def _labelled(file: Table, name: str, missing: np.ndarray, drop: bool) -> np.ndarray:
+    if missing.all() or (missing.any() and not drop):
+        cell = file.cells(name)[missing.argmax()]
+        meant = f" {cell!r} counts as missing; 'data.missing=[]' makes it a value." if cell else ""
+        raise BadInput(
+            f"{file.path}: data row {missing.argmax() + 1} has no {name}. "
+            f"Fill it in{'' if missing.all() else ', or set data.drop_unlabelled=true'}.{meant}"
+        )
+    return np.flatnonzero(~missing)
 
 
 def _numerically(category: str) -> tuple[float, str]:
     return (int(category) if category.removeprefix("-").isdecimal() else np.inf, category)
 
 
-def _codes(text: Text, categories: list[str]) -> np.ndarray:
-    """Each row's place among `categories`; one past them if it is missing or another."""
-    places = {category: place for place, category in enumerate(categories)}
-    return np.array([places.get(_category(value), len(places)) for value in text.values] + [len(places)])[text.codes]
+def _encoded(columns: list[Record], values: list[Any], rows: np.ndarray) -> np.ndarray:
+    parts = [features.encode(column, own, rows) for column, own in zip(columns, values, strict=True)]
+    return np.concatenate(parts, 1, dtype="float32")
 
 
-def _learn(name: str, values: np.ndarray | Text, train: np.ndarray) -> Record:
-    """How to encode a column, from the training rows alone."""
-    if isinstance(values, Text):
-        every = sorted({_category(value) for value in values.values})
-        counts = np.bincount(_codes(values, every)[train], minlength=len(every) + 1)[:-1]
-        common = np.argsort(-counts, kind="stable")[:MAX_CATEGORIES]
-        return {"name": name, "categories": [every[place] for place in sorted(common) if counts[place]]}
-    present = values[train][~np.isnan(values[train])]
-    mean, scale = (float(present.mean()), float(present.std()) or 1.0) if len(present) else (0.0, 1.0)
-    return {"name": name, "mean": mean, "scale": scale, "flags_missing": len(present) < len(train)}
+def _kinds(columns: list[Record]) -> str:
+    """Such as `3 of numbers (age, height, weight)`."""
+    kinds = list(map(features.kind_of, columns))
+
+    def some(kind: str, count: int) -> str:
+        names = [column["name"] for column, own in zip(columns, kinds, strict=True) if own == kind]
+        return f"{count:,} of {kind} ({', '.join(names[:4])}{', ...' * (count > 4)})"
+
+    return ", ".join(some(*pair) for pair in Counter(kinds).most_common())
 
 
-def _read(file: TableFile, column: Record) -> Any:
-    name = file.find(column["name"])
-    return file.text(name) if "categories" in column else file.numbers(name, required=True)
-
-
-def _width(column: Record) -> int:
-    return len(column["categories"]) + 1 if "categories" in column else 1 + column["flags_missing"]
-
-
-def _encode(columns: list[Record], read: list[Any], rows: np.ndarray) -> np.ndarray:
-    starts = np.cumsum([0, *map(_width, columns)])
-    x = np.zeros((len(rows), starts[-1]), "float32")
-    for column, values, start in zip(columns, read, starts, strict=False):
-        if "categories" in column:
-            x[np.arange(len(rows)), start + _codes(values, column["categories"])[rows]] = 1
-            continue
-        missing = np.isnan(values[rows])
-        x[:, start] = np.where(missing, 0, (values[rows] - column["mean"]) / column["scale"])
-        if column["flags_missing"]:
-            x[:, start + 1] = missing
-    return x
+def unused_columns(file: Table, used: list[str], description: Description) -> dict[str, list]:
+    """Such as an id, which `predict` writes beside each prediction."""
+    taken = {file.find(name) for name in (*used, description.encoding.get("target")) if name and file.has(name)}
+    return {name: file.cells(name) for name in file.names if name not in taken}
 
 
 def read_inputs(path: Path, description: Description) -> tuple[Inputs, dict[str, list]]:
-    saved = description.encoding
-    file = TableFile(path, saved["encoding"], saved["decimal"])
-    return _encode(saved["columns"], [_read(file, column) for column in saved["columns"]], np.arange(file.rows)), {}
+    file, columns = opened(path, {}, description, keep_empty_rows=True), description.encoding["columns"]
+    x = _encoded(columns, [features.read(file, column) for column in columns], np.arange(file.rows))
+    return x, unused_columns(file, [column["name"] for column in columns], description)
 
 
 def serving_inputs(description: Description) -> tuple[Nest, Callable]:
-    """A vector per column: float64 with NaN for a missing number, or strings."""
     columns = description.encoding["columns"]
-
-    def encode(column: Record, values: tf.Tensor) -> tf.Tensor:
-        if "categories" in column:
-            tidy = tf.strings.regex_replace(tf.strings.lower(tf.strings.strip(values), "utf-8"), r"\s+", " ")
-            tidy = tf.strings.regex_replace(tidy, r"^(-?\d+)[.,]00?$", r"\1")
-            matches = tf.equal(tidy[:, None], tf.constant(column["categories"], tf.string))
-            return tf.cast(tf.concat([matches, ~tf.reduce_any(matches, 1, keepdims=True)], 1), tf.float32)
-        missing = tf.math.is_nan(values)
-        scaled = tf.where(missing, tf.zeros_like(values), (values - column["mean"]) / column["scale"])
-        return tf.stack([tf.cast(scaled, tf.float32), tf.cast(missing, tf.float32)][: _width(column)], 1)
-
-    def preprocess(given: dict[str, tf.Tensor]) -> tf.Tensor:
-        return tf.concat([encode(column, given[column["name"]]) for column in columns], 1)
-
-    signature = {
-        one["name"]: tf.TensorSpec([None], tf.string if "categories" in one else tf.float64) for one in columns
-    }
-    return signature, preprocess
+    signature = {one["name"]: tf.TensorSpec([None], tf.float64 if "mean" in one else tf.string) for one in columns}
+    return signature, features.Encoder(columns)

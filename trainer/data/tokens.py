@@ -79,6 +79,9 @@ class TokenRows:
         lengths = bucket_lengths(longest) if "padding_mask" in task.input else np.array([longest])
         self._padded = lengths[np.searchsorted(lengths, [len(row) - (labels is None) for row in rows])]
 
+    def __len__(self) -> int:
+        return len(self._padded)
+
     def batched(self, batch_size: int, shuffle: bool) -> Stream:
         def open_pass(passes: int) -> tf.data.Dataset:
             # All that is random follows from the seed and the pass, so a resumed run sees the same batches.

@@ -108,12 +108,15 @@ class Callbacks(Observer):
     def on_end(self) -> None:
         self.list.on_train_end(self._loop.progress.logs or None)
 
+    @property
+    def restored_epoch(self) -> int | None:
+        """The one whose weights `EarlyStopping` gives the model at the end."""
+        stopping = (one for one in self.list.callbacks if isinstance(one, keras.callbacks.EarlyStopping))
+        return next((one.best_epoch for one in stopping if one.best_weights is not None), None)
+
     def logs_of_restored_epoch(self) -> Logs | None:
-        """If `EarlyStopping` has given the model an earlier epoch's weights."""
-        history = self.history
-        for callback in self.list.callbacks:
-            if isinstance(callback, keras.callbacks.EarlyStopping) and callback.best_weights is not None:
-                best = history.epoch.index(callback.best_epoch)
-                whole = {name: values for name, values in history.history.items() if len(values) == len(history.epoch)}
-                return {name: values[best] for name, values in whole.items()}
-        return None
+        if self.restored_epoch is None:
+            return None
+        epochs, history = self.history.epoch, self.history.history
+        best = epochs.index(self.restored_epoch)
+        return {name: values[best] for name, values in history.items() if len(values) == len(epochs)}

@@ -19,23 +19,29 @@ from trainer.data import paths, text_files
 from trainer.data.examples import Inputs
 from trainer.devices import cudnn, on_host
 from trainer.errors import BadInput
+from trainer.inference.assessing import BATCH_VALUES
 from trainer.inference.generating import Sampling, continuations
 from trainer.inference.kernel_plan import kernel_plan
 from trainer.inference.trained import Trained
-from trainer.models.optimizer_and_loss import gives_logits
+from trainer.models.outputs import gives_logits, probabilities
 from trainer.storage import files
 
-BATCH_VALUES = 2**17  # per call: many rows of a table, or a few images
 FILE_NAME = re.compile(r"\S*(/\S*|\.[a-zA-Z]\w*)|.*\.(txt|jsonl?|csv|tsv|parquet)")
 
 
-def write_predictions(trained: Trained, given: str, output: Path | None, sampling: Sampling | None = None) -> None:
+def write_predictions(
+    trained: Trained, given: str, output: Path | None, sampling: Sampling | None = None, every_class: bool = False
+) -> None:
     kind = trained.description.source if trained.description else "arrays"
     source = _file_or_text(given, kind)
     if sampling and kind != "preset_text":
         raise BadInput("--max-tokens and --temperature are for a language model of model=preset. Leave them out.")
+    if every_class and (not trained.description or trained.description.task == "regression" or kind == "preset_text"):
+        raise BadInput("--probabilities is for a classifier that the command line trained. Leave it out.")
     with trained.devices.on_first():
-        columns = _generated(trained, source, sampling) if kind == "preset_text" else _predicted(trained, source)
+        columns = (
+            _generated(trained, source, sampling) if kind == "preset_text" else _predicted(trained, source, every_class)
+        )
     with ExitStack() as stack:
         file: Any = sys.stdout
         try:
@@ -67,13 +73,17 @@ def _generated(trained: Trained, source: Path | str, sampling: Sampling | None) 
     return {"text": list(map(as_text, prompts)), "prediction": list(map(as_text, texts))}
 
 
-def _predicted(trained: Trained, source: Path | str) -> dict[str, Any]:
+def _predicted(trained: Trained, source: Path | str, every_class: bool) -> dict[str, Any]:
     with on_host():
         x, columns = trained.source.read_inputs(source, *trained.source_arguments)
-    positions = columns.pop("position", None)
-    columns = {name: list(map(as_text, values)) for name, values in columns.items()}
+    is_prompt = trained.description and trained.description.source == "text"
+    positions = columns.pop("position") if is_prompt else None
     with cudnn.where_it_runs(trained.model, trained.devices.names[0]):
-        return columns | _predictions(trained, x, positions)
+        answers = _predictions(trained, x, positions, every_class)
+    copied = {
+        as_text(name) + " (input)" * (name in answers): list(map(as_text, cells)) for name, cells in columns.items()
+    }
+    return copied | answers
 
 
 def as_text(value: str) -> str:
@@ -90,7 +100,7 @@ def _batches(x: Inputs) -> Iterator[Nest]:
     yield from (x[start : start + rows] for start in range(0, len(x), rows))
 
 
-def _predictions(trained: Trained, x: Inputs, positions: list[int] | None) -> dict[str, Any]:
+def _predictions(trained: Trained, x: Inputs, positions: list[int] | None, every_class: bool) -> dict[str, Any]:
     model, description, plan = trained.model, trained.description, kernel_plan(trained)
     run = tf.function(model.predict_step, reduce_retracing=True)
     with Compiler(model, plan).tracing() if plan else nullcontext():
@@ -106,14 +116,9 @@ def _predictions(trained: Trained, x: Inputs, positions: list[int] | None) -> di
         names = ["prediction"] if values.shape[1] == 1 else [f"prediction_{n}" for n in range(values.shape[1])]
         return dict(zip(names, values.T.astype(str).tolist(), strict=True))
     some = keras.tree.map_structure(lambda leaf: leaf[:2], next(_batches(x)))
-    chances = probabilities(outputs, gives_logits(model(some, training=False))).numpy()
-    classes = np.array([as_text(str(name)) for name in description.class_names or range(chances.shape[1])], object)
-    return {"prediction": classes[chances.argmax(-1)], "probability": chances.max(-1).round(6).astype(str).tolist()}
-
-
-def probabilities(outputs: np.ndarray, logits: bool) -> tf.Tensor:
-    """One per class, also for a model with a single output."""
-    if outputs.shape[-1] > 1:
-        return tf.nn.softmax(outputs) if logits else tf.convert_to_tensor(outputs)
-    second = tf.sigmoid(outputs) if logits else outputs
-    return tf.concat([1 - second, second], -1)
+    chances = probabilities(outputs, gives_logits(model(some, training=False)))
+    names = list(map(str, description.class_names or range(chances.shape[1])))
+    shown = {"probability": chances.max(-1)}
+    shown |= {f"probability_{name}": own for name, own in zip(names, chances.T, strict=False) if every_class}
+    answers = {"prediction": np.array(list(map(as_text, names)), object)[chances.argmax(-1)]}
+    return answers | {name: own.round(6).astype(str).tolist() for name, own in shown.items()}

@@ -15,6 +15,7 @@ from trainer.data.examples import Description
 from trainer.devices import cudnn
 from trainer.errors import BadInput
 from trainer.internals import keras_private
+from trainer.models import outputs
 
 LORA_FIRST_FACTORS = ("lora_kernel_a", "lora_embeddings_a")
 
@@ -31,7 +32,7 @@ def build(config: Config, data: Description | None) -> keras.Model:
     model = targets.build(config.model, **offered)
     if not isinstance(model, keras.Model):
         raise BadInput(f"{target} returned a {type(model).__name__}. It must return a keras.Model.")
-    return model
+    return outputs.suited(model, config, data)
 
 
 def check_fit(model: keras.Model, data: Description, x: Nest) -> Nest:

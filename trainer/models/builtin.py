@@ -8,6 +8,7 @@ from keras import layers
 
 from trainer.data.examples import Description
 from trainer.errors import BadInput
+from trainer.models.outputs import TARGET_UNITS
 
 # Positions are learnt, so sequences of varying length need a limit.
 MAX_POSITIONS = 4096
@@ -114,7 +115,16 @@ def _dropped(x: keras.KerasTensor, rate: float) -> keras.KerasTensor:
 def finish(
     name: str, inputs: keras.KerasTensor, features: keras.KerasTensor, data: Description, sequential: bool = False
 ) -> keras.Model:
-    """Classifiers give logits."""
+    """Classifiers give logits, and regressions the target in its own units."""
     if data.task == "next_token" and not sequential:
         raise BadInput(f"The data has a label per position, and {name} gives one per example. Use model=transformer.")
-    return keras.Model(inputs, layers.Dense(data.outputs, name="head")(features), name=name)
+    head = layers.Dense(data.outputs, name="head")
+    outputs = head(features)
+    if data.has_table_defaults:
+        # It starts near the constant guess, which a small or noisy table may give no reason to leave.
+        head.kernel.assign(head.kernel * 0.1)
+        if data.task == "classification" and not data.class_weights:
+            head.bias.assign(np.log(np.array(data.target_mean, "float32")))
+    if data.task == "regression" and data.target_scale:
+        outputs = layers.Rescaling(data.target_scale, data.target_mean, name=TARGET_UNITS)(outputs)
+    return keras.Model(inputs, outputs, name=name)

@@ -1,6 +1,7 @@
 """The optimizer, loss and metrics: as configured, else the model's own, else what suits the data."""
 
 import keras
+import tensorflow as tf
 
 from trainer.aliases import Json, Nest, Record
 from trainer.config import targets
@@ -12,6 +13,7 @@ from trainer.errors import BadInput
 from trainer.internals import keras_private
 from trainer.models import own_compile
 from trainer.models.hooks import has_own
+from trainer.models.outputs import TARGET_UNITS, gives_logits, with_standard_gradients
 
 KEPT = ("loss", "loss_weights", "metrics", "weighted_metrics")
 PER_TOKEN = "mean_with_sample_weight"
@@ -23,6 +25,8 @@ def compile_model(
     """A config without an optimizer compiles the model for scoring, with one that needs no memory."""
     optimizer = make_optimizer(config, updates) if config.optimizer else keras.optimizers.SGD()
     own_compile.refuse_unused_optimizer(model, config)
+    if data and y_pred is not None and not (has_own(model, "train_step") or has_own(model, "compute_loss")):
+        _refuse_misfits(config, data, y_pred)
     if data and uses_preset(config):
         model.compile(optimizer, **_preset_objective(config, data, y_pred))
     elif has_own(model, "compile") and model.compiled:
@@ -40,7 +44,56 @@ def _objective(model: keras.Model, config: Config, data: Description | None, y_p
         raise BadInput("The loss does not follow from this data. Set loss=NAME, or compile the model yourself.")
     chosen = {"loss": loss, "metrics": metrics} if not own.get("loss") else {}
     chosen |= {key: value for key, value in own.items() if key in KEPT and value is not None}
-    return chosen | _configured(config, y_pred)
+    chosen |= _configured(config, y_pred)
+    if model.layers and (units := model.layers[-1]).name == TARGET_UNITS:
+        loss = _as_instance(chosen["loss"])
+        chosen["loss"] = with_standard_gradients(loss, units) if isinstance(loss, keras.Loss) else loss
+    return chosen
+
+
+def _as_instance(loss: Json, **options: object) -> Json:
+    """Of the class for one of Keras's names."""
+    if not isinstance(loss, str):
+        return loss
+    found = keras.losses.get(loss)
+    name = (getattr(found, "name", None) or found.__name__).replace("_", "")
+    kinds = {own.lower(): kind for own, kind in vars(keras.losses).items() if isinstance(kind, type)}
+    return kinds[name](**options) if name in kinds else loss
+
+
+def _refuse_misfits(config: Config, data: Description, y_pred: Nest) -> None:
+    """Tries what the config names of Keras's own on a few examples, where a misfit would end in a traceback."""
+    if keras.tree.is_nested(y_pred) or data.task == "next_token" or len(y_pred.shape) != 2:
+        return
+    is_sparse = data.task == "classification" and not data.one_hot
+    y = keras.ops.zeros((len(y_pred),), "int32") if is_sparse else keras.ops.zeros_like(y_pred)
+    chosen = _configured(config, y_pred)
+    metrics = chosen["metrics"] if isinstance(chosen.get("metrics"), list) else []
+    tried = [("loss", _as_instance(chosen.get("loss"))), *(("metrics", one) for one in metrics)]
+    for key, one in tried:
+        one = keras.metrics.get(one) if key == "metrics" and one not in ("accuracy", "acc") else one
+        if not type(one).__module__.startswith("keras."):
+            continue
+        try:
+            # A row more than there are outputs, so that labels cannot be broadcast along the wrong axis.
+            rows = keras.ops.zeros((y_pred.shape[1] + 1,), "int32")
+            one(
+                *(
+                    keras.ops.take(part, rows, 0)
+                    for part in (y[:, None] if y_pred.shape[1] == 1 and is_sparse else y, y_pred)
+                )
+            )
+        except ValueError, TypeError, tf.errors.InvalidArgumentError:
+            what = "numbers" if data.task == "regression" else f"labels of {data.outputs} classes"
+            usual = "mse or mae" if data.task == "regression" else f"{'sparse_' * is_sparse}categorical_crossentropy"
+            usual = (
+                "accuracy; trainer evaluate --per-class gives precision, recall and F1"
+                if key == "metrics" and data.task != "regression"
+                else usual
+            )
+            raise BadInput(
+                f"{key}: {one.name} does not fit {what} and a model with {y_pred.shape[1]} outputs. Try {usual}."
+            ) from None
 
 
 def _preset_objective(config: Config, data: Description, y_pred: Nest) -> Record:
@@ -83,14 +136,6 @@ def _configured(config: Config, y_pred: Nest, **loss_options: str) -> Record:
     return chosen
 
 
-def gives_logits(y_pred: Nest) -> bool:
-    values = keras.ops.convert_to_numpy(keras.ops.cast(y_pred, "float32"))
-    if keras_private.is_activated(y_pred):
-        return False
-    # One output that is no sigmoid's is a logit. Several are probabilities if they add up to 1.
-    return values.shape[-1] == 1 or values.min() < 0 or abs(values.sum(-1) - 1).max() > 1e-2
-
-
 def _usual_loss(data: Description, y_pred: Nest) -> tuple[Json, Json]:
     if keras.tree.is_nested(y_pred):
         return None, None
@@ -114,7 +159,7 @@ def _loss(chosen: Json, y_pred: Nest, **options: str) -> keras.Loss:
     # By name alone, Keras takes a cross-entropy's input for probabilities, which would silently misread logits.
     name = getattr(found, "name", None) or found.__name__
     if name.endswith("crossentropy") and y_pred is not None and not keras.tree.is_nested(y_pred):
-        return getattr(keras.losses, name.title().replace("_", ""))(from_logits=bool(gives_logits(y_pred)), **options)
+        return _as_instance(chosen, from_logits=bool(gives_logits(y_pred)), **options)
     return chosen
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from trainer.compilation.legality import MIXED_ON_GPU
 from trainer.config.schema import Config
+from trainer.config.targets import short_name
 from trainer.devices import cudnn
 from trainer.engine.observers import Snapshot
 from trainer.reports import summary, text
@@ -19,6 +20,7 @@ TRIAL_COLUMNS = ("plan", "compile s", "step ms", "speed-up", "deviation", "break
 def header(
     config: Config,
     run: Snapshot,
+    data_lines: dict[str, str],
     standings: Standings,
     with_batch_hooks: list[str],
     folder: RunFolder | None,
@@ -31,7 +33,8 @@ def header(
     batches.append(f"an update every {run.accumulation}" if run.accumulation > 1 else "")
     rewrites = f"rewrites {' '.join(plan.rewrites)}" if plan.rewrites else ""
     pinned = f"{plan.steps_per_execution} steps per execution" if plan.steps_per_execution else ""
-    yield f"model    {run.model.name}, {parameters:,} parameters"
+    yield from (f"{label:8} {line}" for label, line in data_lines.items())
+    yield f"model    {run.model.name}, {parameters:,} parameters{_optimizer(config, run)}"
     yield f"data     {', '.join(filter(None, batches))}"
     choices = [plan.mode, ran["precision"], rewrites, "kernels" * plan.kernels, *plan.savings.labels(), pinned]
     yield f"plan     {', '.join(filter(None, choices))} ({standings.how})"
@@ -53,7 +56,17 @@ def header(
     yield from (f"note     {note}" for note in notes)
 
 
-def closing(run: Snapshot, seconds: float, folder: RunFolder | None) -> Iterator[str]:
+def _optimizer(config: Config, run: Snapshot) -> str:
+    optimizer = getattr(run.optimizer, "inner_optimizer", run.optimizer)
+    if optimizer is None or not hasattr(optimizer, "learning_rate"):
+        return ""
+    rate = f"learning rate {text.number(float(optimizer.learning_rate))}"
+    if schedule := config.schedule.get("_target_"):
+        rate = f"learning rate {text.number(config.optimizer.get('learning_rate'))} and schedule {short_name(schedule)}"
+    return f"; optimizer {type(optimizer).__name__}, {rate}"
+
+
+def closing(run: Snapshot, seconds: float, verdict: list[str], folder: RunFolder | None) -> Iterator[str]:
     timing = run.timing
     speed = f"compiling {run.compile_seconds:.1f} s"
     if timing.steps:
@@ -61,6 +74,7 @@ def closing(run: Snapshot, seconds: float, folder: RunFolder | None) -> Iterator
         speed = f"{step_ms} ms a step, {rate} examples/s, {speed}"
     yield f"finished {run.progress.step:,} steps in {seconds:.1f} s: {speed}"
     yield f"metrics  {metrics_line(run.progress.logs)}"
+    yield from verdict
     yield from (f"note     {note}" for note in _bottlenecks(run))
     if folder:
         yield f"see      tensorboard --logdir {folder.quoted}"

@@ -39,8 +39,8 @@ class EventFile:
     def histogram(self, step: int, tag: str, values: list[float]) -> None:
         self.summary(histogram_pb(tag, np.array(values)), step)
 
-    def text(self, tag: str, markdown: str) -> None:
-        self.summary(text_pb(tag, markdown))
+    def text(self, tag: str, markdown: str, step: int = 0) -> None:
+        self.summary(text_pb(tag, markdown), step)
 
     def summary(self, summary: Summary, step: int = 0) -> None:
         self._write(step, summary=Summary.FromString(summary.SerializeToString()))

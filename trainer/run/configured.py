@@ -1,13 +1,14 @@
 """The job that a config describes: its data, and a compiled model that fits it."""
 
 import math
-from dataclasses import asdict
+from dataclasses import replace
 
 import keras
 
 from trainer.config.schema import Config
 from trainer.data import loading
 from trainer.data.batches import some_inputs, steps_per_pass
+from trainer.data.examples import Description, Examples
 from trainer.devices import Devices
 from trainer.engine.progress import RunLength
 from trainer.errors import BadInput
@@ -15,14 +16,16 @@ from trainer.models import assembly
 from trainer.models.callbacks import configured_callbacks
 from trainer.models.optimizer_and_loss import compile_model
 from trainer.run import lengths
+from trainer.run.data_lines import data_lines
 from trainer.run.job import Job
+from trainer.storage.run_folder import RunFolder
 
 
 def job_of(config: Config, devices: Devices) -> Job:
     train = config.train
     if config.seed is not None:
         keras.utils.set_random_seed(config.seed)
-    examples = loading.load(config, devices=devices)
+    examples = _examples(config, devices)
     description = examples.description
     model = assembly.build(config, description)
     examples = loading.for_model(examples, model)
@@ -33,13 +36,28 @@ def job_of(config: Config, devices: Devices) -> Job:
     elif (train.patience is not None or train.keep_best) and train.monitor.startswith("val_"):
         raise BadInput(f"There is no validation data for train.monitor={train.monitor}. Set train.monitor=loss.")
 
+    per_pass = steps_per_pass(batches, devices)
+    if description and description.has_table_defaults and validation and train.keep_best is not False:
+        train = replace(lengths.for_table(train, per_pass or 1), keep_best=True)
     length = lengths.settled(train)
-    updates = _updates(config, length, steps_per_pass(batches, devices))
+    updates = _updates(config, length, per_pass)
     y_pred = assembly.check_fit(model, description, some_inputs(batches)) if description else None
     assembly.adapt(model, train)
     compile_model(model, config, description, y_pred, updates)
-    record = asdict(description) if description else None
-    return Job(model, batches, validation, length, configured_callbacks(config), data_record=record)
+    callbacks = configured_callbacks(replace(config, train=train))
+    return Job(model, batches, validation, length, callbacks, description=description, data_lines=data_lines(examples))
+
+
+def _examples(config: Config, devices: Devices) -> Examples:
+    """A run of an earlier release goes on as it began: with its own reading of a table, and unscaled targets."""
+    folder = RunFolder(config.run_dir) if config.run_dir else None
+    began = Description.read(folder.data_file) if folder and folder.has_results() else None
+    if began and began.source == "tables" and not began.has_table_defaults:
+        return loading.load(config, began, devices)
+    examples = loading.load(config, devices=devices)
+    if began and examples.description and not began.target_mean:
+        examples.description.target_mean = examples.description.target_scale = None
+    return examples
 
 
 def _updates(config: Config, length: RunLength, per_epoch: int | None) -> int | None:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import keras
 
-from trainer.aliases import Record
 from trainer.config.schema import Config
 from trainer.data.batches import Batches, Stream
+from trainer.data.examples import Description
 from trainer.devices import Devices
 from trainer.engine import identity
 from trainer.engine.evaluation import Score, Validation
@@ -30,9 +30,10 @@ class Job:
     length: RunLength
     callbacks: list[keras.callbacks.Callback] = field(default_factory=list)
     initial_epoch: int = 0
-    data_record: Record | None = None  # how raw files became inputs, to be saved with the model
+    description: Description | None = None  # how raw files became inputs, to be saved with the model
     reread_validation: Callable[[], Batches] | None = None  # where hooks may change it before it is first used
     evaluate: Callable[[Validation, Score], Logs] | None = None  # validates through the model's own `evaluate`
+    data_lines: dict[str, str] = field(default_factory=dict)  # for the header, by their labels
 
 
 def prepare(config: Config, job: Job, devices: Devices, seed: int | None = None) -> Prepared:

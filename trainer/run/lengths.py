@@ -1,5 +1,6 @@
 """How long a run is: by the config, by the arguments of `trainer.fit`, and by the data."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ from trainer.engine.progress import RunLength
 from trainer.errors import BadInput
 
 DEFAULT_EPOCHS = 20
+TABLE_STEPS, TABLE_PATIENCE_STEPS, MAX_TABLE_EPOCHS = 1000, 100, 100
 
 
 def settled(train: Train, called_with: RunLength | None = None) -> RunLength:
@@ -15,6 +17,17 @@ def settled(train: Train, called_with: RunLength | None = None) -> RunLength:
     asked, default = (called_with, 1) if called_with else (RunLength(DEFAULT_EPOCHS), DEFAULT_EPOCHS)
     epochs = train.epochs or (None if train.steps and asked.epochs == default else asked.epochs)
     return replace(asked, epochs=epochs, steps=train.steps)
+
+
+def for_table(train: Train, steps_per_pass: int) -> Train:
+    """A small table's epochs are a few steps each, so by default it gets more, until they stop helping."""
+    if train.epochs or train.steps or steps_per_pass * DEFAULT_EPOCHS >= TABLE_STEPS:
+        return train
+    patience = max(math.ceil(TABLE_PATIENCE_STEPS / steps_per_pass), DEFAULT_EPOCHS // 2)
+    epochs = min(math.ceil(TABLE_STEPS / steps_per_pass), MAX_TABLE_EPOCHS)
+    return replace(
+        train, epochs=epochs, patience=min(patience, epochs // 4) if train.patience is None else train.patience
+    )
 
 
 def amended(train: Train, overrides: Sequence[str]) -> Train:

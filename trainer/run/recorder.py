@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import asdict
 
 from trainer.aliases import Record
 from trainer.config.presets import uses_preset
@@ -12,9 +13,10 @@ from trainer.engine import identity
 from trainer.engine.callbacks import Callbacks
 from trainer.engine.loop import Loop
 from trainer.engine.observers import Observer
-from trainer.reports import summary
+from trainer.reports import summary, text
 from trainer.reports.console import Logger
 from trainer.reports.events import EventFile
+from trainer.reports.scores import Scores
 from trainer.reports.tensorboard import TensorBoardReport
 from trainer.run import calls, memories, resuming
 from trainer.run.job import Job
@@ -45,6 +47,7 @@ class Recorder:
         self.is_open = False
         self._checkpointer: resuming.Checkpointer | None = None
         self._facts: Record = {}
+        self._events: EventFile | None = None
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -63,7 +66,7 @@ class Recorder:
         config, loop, folder = self._config, self._loop, self._folder
         self.is_open, self._began, self._facts = True, began, {"resumed_from_step": loop.progress.step}
         observers: list[Observer] = []
-        events = self._open_folder(stack) if self._writes else None
+        events = self._events = self._open_folder(stack) if self._writes else None
         if config.profile.enabled and not self._place.is_past:
             # It goes first, so that the others know a profiled block when they see one.
             observers.append(Profiler(loop.snapshot, config.profile, folder.path, self._logger, events))
@@ -83,8 +86,8 @@ class Recorder:
         self.write_summary("running")
         folder.write_config(self._config)
         self._logger.log_file = folder.log_file
-        if self._job.data_record:
-            files.write_json(folder.data_file, self._job.data_record)
+        if self._job.description:
+            files.write_json(folder.data_file, asdict(self._job.description))
         checkpoints.set_aside(place.damaged)
         if place.follows:
             keep = self._config.checkpoint.keep
@@ -103,6 +106,16 @@ class Recorder:
             self._logger.warn(f"{path} holds this run finished, so nothing is trained and its result is handed back.")
         elif self._place.is_past and not checkpoint:
             self._logger.warn(f"{path} no longer has this call's checkpoint, so it trains again, and writes nothing.")
+
+    def note_result(self, scores: Scores | None, kept_epoch: int | None) -> None:
+        self._facts |= {
+            "score": scores and scores.record(),
+            "kept_epoch": None if kept_epoch is None else kept_epoch + 1,
+        }
+        for title, grid in (scores.by_class() if scores else {}).items():
+            if self._events:
+                self._events.text(f"validation/{title}", text.markdown(*grid), self._loop.progress.step)
+                self._events.flush()
 
     def save_model(self) -> None:
         model = self._loop.model

@@ -18,7 +18,8 @@ from trainer.engine.callbacks import Callbacks
 from trainer.engine.loop import Loop
 from trainer.engine.observers import Observer
 from trainer.errors import BadInput, Diverged, Interrupted, TrainerError
-from trainer.reports import announcements
+from trainer.inference.assessing import assess
+from trainer.reports import announcements, scores
 from trainer.reports.console import ConsoleReport, Logger
 from trainer.run import faults
 from trainer.run.final_metrics import FinalMetrics
@@ -65,13 +66,14 @@ class Run:
             stack.enter_context(watchdog.watching(self.devices, timeout, self._record_lost_worker))
             self._set_up(make_job())
             self._train(stack)
+            self._assess()
             # No worker may leave while another still watches for it.
             self.devices.barrier()
         self._finish()
         return self._callbacks.history
 
     def _set_up(self, job: Job) -> None:
-        config, folder, place = self.config, self.folder, None
+        config, folder, place, self._job = self.config, self.folder, None, job
         if folder:
             # Imported here, so that a run without a folder does not pay for loading TensorBoard.
             from trainer.run import calls
@@ -96,6 +98,21 @@ class Run:
             batch, compiled = loop.diverged_on, not self.config.compile.run_eagerly
             only_compiled = compiled and batch is not None and divergence.is_finite_eagerly(loop.session, batch)
             raise Diverged(announcements.divergence(loop.snapshot(), only_compiled))
+
+    def _assess(self) -> None:
+        """How good the model is that the run ends with."""
+        job, kept, found = self._job, self._callbacks.restored_epoch, None
+        if job.description and job.validation and not self._loop.diverged:
+            found = assess(job.model, job.validation, job.description, self.devices)
+        self._verdict = [] if kept is None else [f"kept     epoch {kept + 1}, the best"]
+        self._verdict += [
+            *(found.verdict() if found else ()),
+            *scores.overfitting(self._callbacks.history.history, kept),
+        ]
+        if job.description and not job.validation:
+            self._verdict.append("note     There is no validation data, so these figures say nothing of new examples.")
+        if self._recorder:
+            self._recorder.note_result(found, kept)
 
     def tuner(self) -> Tuner:
         assert self._tuner
@@ -123,7 +140,7 @@ class Run:
             observers += recorder.open(self.signals, self._began, stack)
         run, hooks = loop.snapshot(), self._callbacks.with_batch_hooks
         for line in announcements.header(
-            self.config, run, self.tuner().standings, hooks, self.folder, bool(self._resumed)
+            self.config, run, self._job.data_lines, self.tuner().standings, hooks, self.folder, bool(self._resumed)
         ):
             logger.info(line)
         if run.dropped:
@@ -137,7 +154,9 @@ class Run:
             with self.devices.on_first(), self._recording_failure(), faults.explained(self.config, self.folder):
                 self._recorder.save_model()
                 self._recorder.write_summary("diverged" if self._loop.diverged else "finished")
-        for line in announcements.closing(self._loop.snapshot(), time.monotonic() - self._began, self.folder):
+        for line in announcements.closing(
+            self._loop.snapshot(), time.monotonic() - self._began, self._verdict, self.folder
+        ):
             self.logger.info(line)
 
     def _record_lost_worker(self, message: str) -> None:
