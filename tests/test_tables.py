@@ -20,6 +20,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from trainer.config.loading import compose
 from trainer.data import loading
+from trainer.data.table_files import TableFile
 from trainer.reports.scores import overfitting
 
 TABLE = ["data=csv", "data.path=table.csv", "data.target=y"]
@@ -302,17 +303,17 @@ def test_evaluate_takes_a_binary_metric_and_a_misfit_is_refused_by_name(cli):
         assert "does not fit labels of 3 classes" in cli(*TABLE, key, status=2).err
 
 
-def test_a_wide_table_takes_a_few_queries_per_64_columns(monkeypatch):
-    from trainer.data.table_files import TableFile
-
+def test_a_wide_table_takes_no_query_for_each_column(monkeypatch):
     x = np.random.default_rng(0).normal(size=(640, 10)).round(4)
-    write(**{f"x{number}": values for number, values in enumerate(x)}, y=[0, 1] * 5)
-    queries = []
-    for name in ("query", "arrays"):
-        run = getattr(TableFile, name)
-        monkeypatch.setattr(TableFile, name, lambda *given, run=run: queries.append(given) or run(*given))
-    np.testing.assert_allclose(load().train[0], (x.T - x.mean(1)) / x.std(1), atol=1e-5)
-    assert len(queries) < 50
+    write(
+        **{f"x{number}": values for number, values in enumerate(x)},
+        **{f"k{n}": "ab" * 5 for n in range(99)},
+        y=[0, 1] * 5,
+    )
+    queries, run = [], TableFile.arrays
+    monkeypatch.setattr(TableFile, "arrays", lambda *given: queries.append(given) or run(*given))
+    np.testing.assert_allclose(load().train[0][:, :640], (x.T - x.mean(1)) / x.std(1), atol=1e-5)
+    assert len(queries) < 10
 
 
 def test_a_table_run_of_an_earlier_release_resumes_and_predicts_as_it_did(cli):

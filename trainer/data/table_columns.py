@@ -63,33 +63,34 @@ class Table(TableFile):
         given = reading.missing if isinstance(reading.missing, list) else [reading.missing]
         self._missing = MISSING if reading.missing is None else tuple(str(word).lower() for word in given)
         self._missing_number = self._missing + (MISSING_NUMBER if reading.missing is None else ())
-        self._plain, self._distinct = functools.cache(self._cast), functools.cache(self._count)
+        self._distinct: dict[str, Text] = {}
 
     def _count(self, name: str) -> Text:
         places: dict[str, int] = {}
         codes = np.array([places.setdefault(cell, len(places)) for cell in self.cells(name)])
-        return Text(codes, [unicodedata.normalize("NFC", value) for value in places])
+        return Text(codes, [unicodedata.normalize("NFC", value.strip()) for value in places])
 
     def text(self, name: str, missing: tuple[str, ...] | None = None) -> Text:
-        every, absent = self._distinct(name), {"", *(missing or self._missing)}
+        if name not in self._distinct:
+            self._distinct[name] = self._count(name)
+        every, absent = self._distinct[name], {"", *(missing or self._missing)}
         present = np.array([value.lower() not in absent for value in every.values])
         codes = np.where(present, present.cumsum() - 1, -1)[every.codes]
         return Text(codes, [value for value, kept in zip(every.values, present, strict=True) if kept])
 
-    def _cast(self, table: str) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    @functools.cached_property
+    def _plain(self) -> tuple[np.ndarray, np.ndarray]:
         """Each cell as a number, taking a point or comma for the decimal mark; infinity if it is none.
 
-        And bits for the marks in each column: 1 and 2 for a point and a comma, and 4 if one cannot group thousands.
+        And bits for each column's marks: 1 and 2 for a point and a comma, and 4 if one cannot group thousands.
         """
-        cell = "COLUMNS(*)"
-        number = f"TRY_CAST(replace(replace({cell}, '_', '!'), ',', '.') AS DOUBLE)"
-        unless = f"CASE WHEN {cell} IS NULL OR list_contains($1, lower({cell})) THEN 'nan' ELSE 'inf' END::DOUBLE"
-        clear = f"4 * (NOT regexp_matches({cell}, '^[+-]?([1-9]\\d{{0,2}}[.,]\\d{{3}}|\\d+)$'))::INT"
-        marks = f"coalesce(bit_or(contains({cell}, '.')::INT + 2 * contains({cell}, ',')::INT + {clear}"
-        return (
-            self.arrays(f"SELECT coalesce({number}, {unless}) FROM {table}", [*self._missing_number, ""]),
-            self.arrays(f"SELECT {marks} * regexp_matches({cell}, '\\d[.,]|[.,]\\d')::INT), 0) FROM {table}"),
-        )
+        number = "TRY_CAST(replace(replace(cell, '_', '!'), ',', '.') AS DOUBLE)"
+        other = "CASE WHEN cell IS NULL OR list_contains($1, lower(cell)) THEN 'nan' ELSE 'inf' END::DOUBLE"
+        clear = r"regexp_matches(cell, '[.,](\d{1,2}|\d{4,})(\D|$)|(^[+-]?0?|\d{4})[.,]\d|\d[eE]')"
+        marks = f"contains(cell, '.')::INT + 2 * contains(cell, ',')::INT + if(row < 1000 AND {clear}, 4, 0)"
+        numbers = self.arrays(f"SELECT coalesce({number}, {other}) FROM {self.every_cell}", [*self._missing_number, ""])
+        bits = self.arrays(f"SELECT coalesce(bit_or({marks}), 0) FROM {self.every_cell} GROUP BY place ORDER BY place")
+        return numbers[0].reshape(self.rows, -1), bits[0]
 
     def numbers(self, name: str, required: bool = False) -> np.ndarray | None:
         """None if the column holds something else."""
@@ -106,9 +107,8 @@ class Table(TableFile):
 
     def _numbers(self, name: str, required: bool) -> tuple[dict[str, np.ndarray] | None, list[str]]:
         """The column under each decimal mark that fits it, and those marks."""
-        table, column = self.locate(name)
-        plain, bits = (part[column] for part in self._plain(table))
-        marks = {0: list(NUMBERS), 5: ["point"], 6: ["comma"]}.get(bits[0] | 4 * (self.is_parquet and bits[0] == 1))
+        plain, bits = (part[..., self.place(name)].copy() for part in self._plain)
+        marks = {0: list(NUMBERS), 5: ["point"], 6: ["comma"]}.get(int(bits) | 4 * (self.is_parquet and bits == 1))
         if marks and np.isfinite(plain).any() and not np.isinf(plain).any():
             return dict.fromkeys(marks, plain), marks
         text = self.text(name, self._missing_number)
@@ -162,20 +162,19 @@ class Table(TableFile):
         """Seconds since 1970, and the format of the days; `known` is training's. None if these are no dates."""
         if not (known or self._may_be_dates(name)):
             return None
-        (table, column), text = self.locate(name), self.text(name, self._missing_number)
-        present, first = text.codes >= 0, self.reading.day_first
+        text, first = self.text(name, self._missing_number), self.reading.day_first
 
-        def seconds(day: str, source: str = table) -> np.ndarray:
-            iso = f"TRY_CAST(regexp_replace({column}, '^(\\d{{4}}-\\d\\d)$', '\\1-01') AS TIMESTAMP)"
-            read = iso if day == "iso" else f"try_strptime({column}, {[day + time for time in TIMES]})"
+        def seconds(day: str, values: list[str]) -> np.ndarray:
+            iso = r"TRY_CAST(regexp_replace(cell, '^(\d{4}-\d\d)$', '\1-01') AS TIMESTAMP)"
+            read = iso if day == "iso" else f"try_strptime(cell, {[day + time for time in TIMES]})"
             checked = f"CASE WHEN year({read}) BETWEEN 1000 AND 9999 THEN epoch({read}) ELSE 'nan' END"
-            return self.arrays(f"SELECT {checked} AS seconds FROM {source}")["seconds"]
+            return self.arrays(f"SELECT {checked} FROM days", days={"cell": np.array([*values, ""], object)})[0]
 
-        examples = [value for value in text.values[:50] if DATE.fullmatch(value)]
-        days = [day for day in DAYS if any(day[2] in value for value in examples)]
+        some = text.values[:50]
+        days = [day for day in DAYS if any(day[2] in value for value in some)]
         days = [day for day in days if "%m" not in day or first in (None, day.startswith("%d"))]
-        some = f"(FROM {table} WHERE {column} IS NOT NULL LIMIT 1000)"
-        read = {day: seconds(day) for day in ["iso", *days] if day == "iso" or np.isfinite(seconds(day, some)).any()}
+        days = ["iso", *(day for day in days if np.isfinite(seconds(day, some)).any())]
+        read, present = {day: seconds(day, text.values)[text.codes] for day in days}, text.codes >= 0
         best = max(read, key=lambda day: (np.isfinite(read[day]).sum(), day == known))
         if (wrong := present & np.isnan(read[best])).any():
             if not known and wrong.sum() > (1 - MOSTLY) * present.sum():

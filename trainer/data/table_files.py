@@ -3,13 +3,11 @@
 import csv
 import glob
 import io
-import itertools
 import re
 import statistics
 import tempfile
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
 
 import duckdb
@@ -18,8 +16,7 @@ import numpy as np
 from trainer.data import paths
 from trainer.errors import BadInput, suggest
 
-# DuckDB takes time for each column of a table in every query on it, so a wide file is kept as several tables.
-COLUMNS_PER_TABLE = 64
+CELLS_PER_QUERY = 10_000  # at least, since a query on a wide table takes milliseconds however little it reads
 MIN_SPECTRUM = 8  # so many rising numbers in a first line are names, such as wavelengths
 
 
@@ -37,10 +34,12 @@ class TableFile:
         self._db = duckdb.connect(config={"autoinstall_known_extensions": False, "autoload_known_extensions": False})
         self._db.execute("SET enable_progress_bar = false")
         try:
-            self.name(self._load_parquet() if self.is_parquet else self._load_csv(encoding, header, keep_empty_rows))
+            named = self._load_parquet() if self.is_parquet else self._load_csv(encoding, header, keep_empty_rows)
         except duckdb.Error as error:
             raise BadInput(f"{path} cannot be read as a table: {_first_lines(error)} Fix that in the file.") from None
-        self.rows = self.query("SELECT count(*) FROM cells0")[0][0]
+        self.rows, self._width = self._db.table("raw").shape
+        self._positions, self._fetched = list(named), dict[int, np.ndarray]()
+        self.name(list(named.values()))
         if not self.rows:
             raise BadInput(f"{path} has a header but no rows.")
 
@@ -57,28 +56,38 @@ class TableFile:
     def has(self, name: object) -> bool:
         return key(name) in self._places
 
-    def locate(self, name: str) -> tuple[str, str]:
-        """Its table and column in SQL. They go by number, so that no name from the file becomes part of a query."""
-        place = self._places[key(name)]
-        return f"cells{place // COLUMNS_PER_TABLE}", f"c{place}"
+    def place(self, name: str) -> int:
+        """In SQL, columns go by number, so that no name from the file becomes part of a query."""
+        return self._positions[self._places[key(name)]]
 
     def cells(self, name: str) -> list[str]:
-        table, column = self.locate(name)
-        return self.arrays(f"SELECT coalesce({column}, '') AS cell FROM {table}")["cell"].tolist()
+        """As they are written."""
+        if (place := self.place(name)) not in self._fetched:
+            places = range(place, min(place + CELLS_PER_QUERY // self.rows + 1, self._width))
+            picked = ", ".join(f"coalesce(#{one + 1}, '')" for one in places)
+            self._fetched = dict(zip(places, self.arrays(f"SELECT {picked} FROM raw"), strict=True))
+        return self._fetched[place].tolist()
 
-    def query(self, sql: str, *parameters: object) -> list[tuple]:
-        return self._db.execute(sql, parameters).fetchall()
+    @property
+    def every_cell(self) -> str:
+        """SQL for each `cell`, row after row, with its `place`. An expression per column would be slow to plan."""
+        rows = "SELECT rowid AS row, [*COLUMNS(*)] AS cells FROM raw"
+        return f"(SELECT row, unnest(range({self._width})) AS place, unnest(cells) AS cell FROM ({rows}))"
 
-    def arrays(self, sql: str, *parameters: object) -> dict[str, np.ndarray]:
-        return self._db.execute(sql, parameters).fetchnumpy()
+    def arrays(self, sql: str, *parameters: object, **tables: dict[str, np.ndarray]) -> list[np.ndarray]:
+        for name, table in tables.items():
+            self._db.register(name, table)
+        return list(self._db.execute(sql, parameters).fetchnumpy().values())
 
-    def _load_parquet(self) -> list[str]:
+    def _load_parquet(self) -> dict[int, str]:
         source = self._db.read_parquet(glob.escape(str(self.path.resolve())))
-        self._db.register("raw", source)
-        self._store(range(len(source.columns)), "raw")
-        return list(source.columns)
+        self._db.register("source", source)
+        cells = (f"#{place + 1}::VARCHAR AS c{place}" for place in range(len(source.columns)))
+        self._db.execute(f"CREATE TABLE raw AS SELECT {', '.join(cells)} FROM source")
+        return dict(enumerate(source.columns))
 
-    def _load_csv(self, encoding: str, header: bool | None, keep_empty_rows: bool) -> list[str]:
+    def _load_csv(self, encoding: str, header: bool | None, keep_empty_rows: bool) -> dict[int, str]:
+        """The names, by their columns' places."""
         text = paths.read_text(self.path, encoding).rstrip("\x1a")
         if "\0" in text:
             raise BadInput(f"{self.path} is not {encoding} text. Save it as CSV, or set data.encoding, such as utf-16.")
@@ -87,11 +96,11 @@ class TableFile:
         with tempfile.TemporaryDirectory() as folder:
             plain = Path(folder, "table.csv")
             plain.write_text(re.sub(empty, "", "\n" + text)[1:], encoding="utf-8")
-            self.query(
+            self._db.execute(
                 "CREATE TABLE raw AS FROM read_csv(?, all_varchar = true, header = false, quote = '\"', comment = '')",
-                str(plain),
+                [str(plain)],
             )
-        top = [[(cell or "").strip() for cell in row] for row in self.query("FROM raw LIMIT 20")]
+        top = [[(cell or "").strip() for cell in row] for row in self._db.execute("FROM raw LIMIT 20").fetchall()]
         if not top:
             raise BadInput(f"{self.path} is empty. Name a file with data in it.")
         if len(top[0]) == 1:
@@ -102,22 +111,19 @@ class TableFile:
             named = {place: f"column{place + 1}" for place in range(len(top[0]))}
         else:
             named = {place: cell for place, cell in enumerate(top[first]) if cell}
-        self._store(named, "raw" if header is False else f"raw WHERE rowid > {first}")
-        self.query("DROP TABLE raw")
+        self._db.execute("DELETE FROM raw WHERE rowid <= ?", [-1 if header is False else first])
         names = list(named.values())
-        if len(names) > 1 and not _is_data(top[first], []):
-            pairs = " AND ".join(f"c{place} = ?" for place in range(min(len(names), COLUMNS_PER_TABLE)))
-            if again := self.query(f"SELECT min(rowid) + 1 FROM cells0 WHERE {pairs}", *names[:COLUMNS_PER_TABLE])[0][
-                0
-            ]:
-                raise BadInput(f"{self.path} repeats its header in data row {again}. Remove that row.")
+        if len(names) > 1 and header is not False and not _is_data(top[first], []):
+            same = " AND ".join(f"trim(#{place + 1}) = ?" for place in list(named)[:8])
+            if len(again := self.arrays(f"SELECT rowid FROM raw WHERE {same} LIMIT 1", *names[:8])[0]):
+                raise BadInput(f"{self.path} repeats its header in data row {again[0] - first}. Remove that row.")
         if header is None and _is_data(top[first], top[first + 1 :]):
             raise BadInput(
                 f"{self.path} starts with {', '.join(names[:3])}, which look like data and not names. If it has no "
                 f"header, set data.header=false: its columns are then column1 to column{len(top[0])}. "
                 "If those are names, set data.header=true."
             )
-        return names
+        return named
 
     def _refuse_uneven_rows(self, text: str) -> None:
         """Finding no separator that fits every row, the sniffer takes each line for one cell."""
@@ -130,12 +136,6 @@ class TableFile:
                 f"{self.path}: line {odd[-1]} has {widths[odd[-1]]} fields, where most have {usual}. Fix or remove it."
             )
 
-    def _store(self, positions: Iterable[int], source: str) -> None:
-        cells = [_trimmed(f"CAST(#{position + 1} AS VARCHAR)") for position in positions]
-        for table, part in enumerate(itertools.batched(enumerate(cells), COLUMNS_PER_TABLE, strict=False)):
-            picked = ", ".join(f"{cell} AS c{place}" for place, cell in part)
-            self.query(f"CREATE TABLE cells{table} AS SELECT {picked} FROM {source}")
-
 
 def _is_data(first: list[str], rows: list[list[str]]) -> bool:
     """Whether a first line is mostly numbers, other than a count or a spectrum, and values that occur below it."""
@@ -147,12 +147,6 @@ def _is_data(first: list[str], rows: list[list[str]]) -> bool:
     are_names = is_count or (len(numbers) >= MIN_SPECTRUM and (all(steps > 0) or all(steps < 0)))
     recurring = sum(cell in below for cell, *below in zip(first, *rows, strict=True) if any(map(str.isalpha, cell)))
     return 2 * (recurring + (0 if are_names and not recurring else len(numbers))) >= sum(map(bool, first)) > 0
-
-
-def _trimmed(cell: str) -> str:
-    """SQL for the cell without its padding, or NULL if that leaves nothing. Trimming is slow, and few cells need it."""
-    is_tidy = f"ascii({cell}) BETWEEN 33 AND 126 AND ascii(right({cell}, 1)) BETWEEN 33 AND 126"
-    return f"CASE WHEN {is_tidy} THEN {cell} ELSE nullif(trim({cell}, ' \t\u00a0'), '') END"
 
 
 def _first_lines(error: Exception) -> str:

@@ -108,7 +108,7 @@ def read_target(
 
 def _labelled(file: Table, name: str, missing: np.ndarray, drop: bool) -> np.ndarray:
     if missing.all() or (missing.any() and not drop):
-        cell = file.cells(name)[missing.argmax()]
+        cell = file.cells(name)[missing.argmax()].strip()
         meant = f" {cell!r} counts as missing; 'data.missing=[]' makes it a value." if cell else ""
         raise BadInput(
             f"{file.path}: data row {missing.argmax() + 1} has no {name}. "
