@@ -57,6 +57,8 @@ VARIANTS = {
     "grouped thousands": SEMICOLONS.replace(".", ",").replace("1200", "1.200"),
     "quoted thousands": CLEAN.replace("1200", '"1,200"'),
     "exponents": CLEAN.replace("1.5", "1.500e0").replace("2.25", "2.250e0").replace("0.125", "1.250e-1"),
+    "a label with a full stop": CLEAN.replace("small", "small.", 1),
+    "a full-width label": CLEAN.replace("small", "\uff53mall", 1),
     "tabs": CLEAN.replace(",", "\t"),
     "mark and crlf": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "empty rows": "\n" + CLEAN.replace("\n", "\n\n,,,\n"),

@@ -1,5 +1,6 @@
 """A table as examples: its target, its splits, and reading other files as it was read."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, fields
@@ -13,7 +14,7 @@ from trainer.aliases import Nest, Record
 from trainer.data import paths
 from trainer.data import table_features as features
 from trainer.data.examples import Description, Examples, Inputs, split
-from trainer.data.table_columns import MAX_NUMBERED_CLASSES, Reading, Table
+from trainer.data.table_columns import MAX_NUMBERED_CLASSES, Reading, Table, Text
 from trainer.errors import BadInput
 
 
@@ -92,6 +93,7 @@ def read_target(
             return numbers.astype("float32")[:, None], rows, Description([], 1, "regression", encoding={"target": name})
     text = file.text(name)
     rows = _labelled(file, name, text.codes < 0, drop_unlabelled)
+    text = _spelled_alike(text, known.class_names or [] if known else [])
     match_case = known.encoding.get("target_case", False) if known else features.matches_case(file, name, text)
     spelled = {features.category(value, match_case): value for value in sorted(text.values, reverse=True)}
     names = known.class_names or [] if known else [spelled[one] for one in sorted(spelled, key=_numerically)]
@@ -104,6 +106,16 @@ def read_target(
     encoding = {"target": name, "target_case": match_case}
     description = Description([], len(names), "classification", class_names=names, encoding=encoding)
     return (labels % len(names)).astype("int32"), rows, description
+
+
+def _spelled_alike(text: Text, known: list[str]) -> Text:
+    """A full stop after a label, or full-width letters, make no new class."""
+
+    def plain(value: str) -> str:
+        return unicodedata.normalize("NFKC", value).removesuffix(".")
+
+    spelled = {plain(value): value for value in (*sorted(text.values, reverse=True), *known)}
+    return Text(text.codes, [value if value in known else spelled[plain(value)] for value in text.values])
 
 
 def _labelled(file: Table, name: str, missing: np.ndarray, drop: bool) -> np.ndarray:
