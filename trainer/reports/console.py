@@ -1,5 +1,6 @@
 """The header, progress and closing lines of a run, on the terminal and in its log."""
 
+import importlib.util
 import time
 import warnings
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from pathlib import Path
 from rich.console import RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from trainer.aliases import Record
 from trainer.engine.observers import Observer, Snapshot
 from trainer.engine.program import Block
 from trainer.engine.progress import Logs
@@ -43,7 +45,9 @@ class Logger:
     def to_file(self, line: RenderableType) -> None:
         if self.log_file:
             with self.log_file.open("a", encoding="utf-8") as log:
-                text.Console(file=log, width=text.LOG_WIDTH, markup=False, emoji=False).print(line, soft_wrap=True)
+                # In a notebook, Rich would show the line there and leave the file empty.
+                plain: Record = {"markup": False, "emoji": False, "force_jupyter": False, "force_terminal": False}
+                text.Console(file=log, width=text.LOG_WIDTH, **plain).print(line, soft_wrap=True)
 
 
 class ConsoleReport(Observer):
@@ -56,7 +60,8 @@ class ConsoleReport(Observer):
 
     def on_begin(self) -> None:
         console = self._logger.console
-        if self._logger.verbose == 1 and (console.is_terminal or console.is_jupyter):
+        can_redraw = importlib.util.find_spec("ipywidgets") if console.is_jupyter else console.is_terminal
+        if self._logger.verbose == 1 and can_redraw:
             columns = (TextColumn("{task.description}", markup=False), BarColumn(24), MofNCompleteColumn())
             logs = TextColumn("{task.fields[logs]}", markup=False)
             # Drawn between blocks only, so that no thread takes time from a step.
