@@ -1,4 +1,4 @@
-"""A folder of images per class, read from disk as they are needed."""
+"""A folder of images per class, perhaps within train/ and val/, read from disk as they are needed."""
 
 import zlib
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from trainer.aliases import Nest
 from trainer.data import paths
 from trainer.data.batches import Stream, own_rows
 from trainer.data.examples import Description, Examples, Inputs, split
+from trainer.data.splits import HELD_OUT, TRAIN, named
 from trainer.devices import HOST, Devices
 from trainer.errors import BadInput
 
@@ -18,6 +19,7 @@ SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp")
 LARGEST_SHIFT = 0.125  # of the image's size
 PARALLEL = tf.data.AUTOTUNE
 type Converter = Callable[[tf.Tensor], tf.Tensor] | None  # a preset's own way to resize and scale an image
+type ByClass = dict[str, list[str]]  # the files of each class that has some
 
 
 def image_folder(
@@ -29,32 +31,70 @@ def image_folder(
     seed: int | None,
     trained_on: Description | None = None,
     devices: Devices = HOST,
+    splits: bool = True,
 ) -> Examples:
     folder = paths.existing(path, folder=True)
     if channels not in (1, 3):
         raise BadInput(f"data.channels={channels} must be 1 or 3.")
-    by_class = {one.name: _images_in(one) for one in sorted(folder.iterdir()) if one.is_dir() and not _hidden(one.name)}
-    by_class = {name: files for name, files in by_class.items() if files}
-    if trained_on:
-        if unknown := by_class.keys() - set(trained_on.class_names or []):
-            raise BadInput(f"The model was not trained on the class {min(unknown)}. Remove that folder.")
-        by_class, augment = {name: by_class.get(name, []) for name in trained_on.class_names or []}, False
-    if len(by_class) < 2 or not any(by_class.values()):
-        raise BadInput(f"{folder} needs two or more folders of images, one per class. It has {len(by_class)}.")
-    files = np.array([file for found in by_class.values() for file in found])
-    labels = np.repeat(np.arange(len(by_class), dtype="int32"), [len(found) for found in by_class.values()])
+    parts = _splits_of(folder, trained_on) if splits else {folder: _by_class(folder)}
+    (source, first), *held_out = parts.items()
+    classes = (trained_on.class_names or []) if trained_on else list(first)
+    if len(classes) < 2 or not first:
+        raise BadInput(f"{source} needs two or more folders of images, one per class. It has {len(first)}.")
+    for part, by_class in parts.items():
+        if unknown := min(by_class.keys() - set(classes), default=None):
+            problem = "The model was not trained on" if trained_on else f"{source} has no images of"
+            raise BadInput(f"{problem} the class {unknown}. Remove the folder {part / unknown}.")
+    listed = [(label, by_class.get(name, [])) for by_class in parts.values() for label, name in enumerate(classes)]
+    files = np.array([file for _, found in listed for file in found])
+    labels = np.array([label for label, found in listed for _ in found], "int32")
     shape = [*(size if isinstance(size, list) else [size, size]), channels]
     if not devices.agree(zlib.crc32(ascii([file.removeprefix(str(folder)) for file in files]).encode())):
         raise BadInput(f"The workers see different images in {folder}. Give each of them the whole folder.")
     _check_readable(files, devices)
-    description = Description([*shape], len(by_class), "classification", class_names=list(by_class), source="images")
+    description = Description([*shape], len(classes), "classification", class_names=classes, source="images")
+    description.encoding = {"splits": [part.name for part in parts if part != folder]}
     description.mean, description.variance = 127.5, 64.0**2
-    train, validation = split(len(files), validation_fraction, seed)
+    if held_out:
+        train, validation = np.split(np.arange(len(files)), [sum(map(len, first.values()))])
+    else:
+        # A split that was held out already is scored whole.
+        is_held_out = source != folder and named([source.name], HELD_OUT)
+        train, validation = split(len(files), 0 if is_held_out else validation_fraction, seed)
     return Examples(
-        ImageFiles(files[train], labels[train], shape, seed, augment, devices),
+        ImageFiles(files[train], labels[train], shape, seed, augment and not trained_on, devices),
         ImageFiles(files[validation], labels[validation], shape, seed, False, devices) if len(validation) else None,
         description,
     )
+
+
+def _splits_of(folder: Path, trained_on: Description | None) -> dict[Path, ByClass]:
+    """The folder to train on, and then any to validate on. For a trained model, only the one to score."""
+    top, candidates = _by_class(folder), named((one.name for one in folder.iterdir() if one.is_dir()), TRAIN + HELD_OUT)
+    nested = {name: classes for name in candidates if (classes := _by_class(folder / name))}
+    names = [name for name in candidates if name in top or name in nested]
+    train, held_out = named(nested, TRAIN)[:1], named(nested, HELD_OUT)[:1]
+    # "train" is a vehicle too, so its name alone does not make a split.
+    only_splits = names and top.keys() <= set(names)
+    are_classes = trained_on and top.keys() <= set(trained_on.class_names or []) and not nested
+    if are_classes or not (only_splits or (train and len(names) > 1)):
+        return {folder: top}
+    if trained_on and nested:
+        return {folder / name: nested[name] for name in held_out or train}
+    # A test set often comes without labels. Any other split needs them.
+    if flat := [name for name in names if name not in nested and not (train and name.lower().startswith("test"))]:
+        raise BadInput(
+            f"{folder / flat[0]} is named like a split, and has no folder per class. Sort its images into such "
+            "folders, or add +data.splits=false if it is a class itself."
+        )
+    if not train:
+        raise BadInput(f"{folder} has {held_out[0]}/ and no train/. Add that, or set data.path={folder / held_out[0]}.")
+    return {folder / name: nested[name] for name in train + held_out}
+
+
+def _by_class(folder: Path) -> ByClass:
+    classes = [one for one in sorted(folder.iterdir()) if one.is_dir() and not _hidden(one.name)]
+    return {one.name: files for one in classes if (files := _images_in(one))}
 
 
 def _hidden(name: str) -> bool:

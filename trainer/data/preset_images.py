@@ -23,9 +23,10 @@ def labelled_images(
     seed: int | None,
     trained_on: Description | None = None,
     devices: Devices = HOST,
+    splits: bool = True,
 ) -> Examples:
     examples = images.image_folder(
-        path, size or USUAL_SIDE, channels, augment, validation_fraction, seed, trained_on, devices
+        path, size or USUAL_SIDE, channels, augment, validation_fraction, seed, trained_on, devices, splits
     )
     description = examples.description
     assert description

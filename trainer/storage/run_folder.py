@@ -13,10 +13,12 @@ from trainer.aliases import Record
 from trainer.config.environment import without_secrets
 from trainer.config.presets import uses_preset
 from trainer.config.schema import Config, flatten
+from trainer.data import splits
 from trainer.errors import BadInput
 from trainer.storage import files
 
 FORMAT = 1
+GROUPS = ("model", "data", "optimizer", "schedule", "compile", "distribute", "train")
 # A run may go on with other values for these. Any other key decides what its state means.
 RESUMABLE = (
     *("compile.", "distribute.", "checkpoint.", "profile."),
@@ -51,21 +53,40 @@ class RunFolder:
         try:
             summary = json.loads(self.summary_file.read_text(encoding="utf-8"))
             newer = summary["format"] > FORMAT
-        except ValueError, LookupError, TypeError:
-            raise BadInput(f"{self.summary_file} is not a run's summary. Choose another folder.") from None
+            if not newer and not _is_summary(summary):
+                raise ValueError
+        except OSError, ValueError, LookupError, TypeError:
+            raise BadInput(
+                f"{self.summary_file} is damaged, or is not a run's summary. Restore it, or choose another folder."
+            ) from None
         if newer:
             raise BadInput(
                 f"{self.path} has format {summary['format']}, and this release reads up to {FORMAT}. Upgrade trainer."
             )
         return summary
 
-    def config(self) -> Record:
+    def config(self, whole: bool = True) -> Record:
         """As plain data: nothing in it is interpolated or instantiated."""
         try:
             loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-            return dict(yaml.load(self.config_file.read_text(encoding="utf-8"), loader))
+            config = dict(yaml.load(self.config_file.read_text(encoding="utf-8"), loader))
+            # Cut short, it is still YAML, and would score another split under the default seed. `run_dir` comes last.
+            if whole and not ("run_dir" in config and all(isinstance(config.get(key), dict) for key in GROUPS)):
+                raise ValueError
         except OSError, yaml.YAMLError, TypeError, ValueError:
             raise BadInput(f"{self.config_file} is missing or damaged. Restore it from a copy.") from None
+        if whole and self._learnt_splits_as_classes():
+            config["data"]["splits"] = False
+        return config
+
+    def _learnt_splits_as_classes(self) -> bool:
+        """As earlier releases did with train/ and val/. Such a run's model fits only that reading of its folder."""
+        try:
+            data = json.loads(self.data_file.read_text(encoding="utf-8"))
+            is_earlier = data["source"] in ("images", "preset_images") and "splits" not in data["encoding"]
+            return is_earlier and len(splits.named(data["class_names"], splits.TRAIN + splits.HELD_OUT)) > 1
+        except OSError, ValueError, LookupError, TypeError:
+            return False
 
     def has_results(self) -> bool:
         return self.model_file.exists() or self.weights_file.exists() or any(self.checkpoints.glob("step-*"))
@@ -147,6 +168,11 @@ class RunFolder:
     def mark(self, status: str, error: str) -> None:
         before = self.summary() if self.summary_file.exists() else {"steps": 0, "metrics": {}}
         self.write_summary(before | {"status": status, "error": error})
+
+
+def _is_summary(summary: Record) -> bool:
+    tables = ("metrics", "step_ms", "peak_memory_mb", "effective", "identity")
+    return "status" in summary and all(isinstance(summary.get(key, {}), dict) for key in tables)
 
 
 def _as_saved(config: Config) -> Record:
