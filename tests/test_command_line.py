@@ -127,7 +127,10 @@ def test_config_errors_are_one_line(cli, arguments, message):
 
 
 def test_help_config_errors_and_compare_do_without_tensorflow(process):
-    assert "trainer resume RUN" in process("--help", program=WITHOUT_TENSORFLOW).out
+    help = process("--help", program=WITHOUT_TENSORFLOW).out
+    assert "trainer resume RUN" in help
+    assert "schedule: constant, cosine" in help
+    assert "defaults_for" not in help
     assert "jit_compile: true" in process("compile=xla", "--cfg", "job", program=WITHOUT_TENSORFLOW).out
     assert "Did you mean" in process("seeed=1", program=WITHOUT_TENSORFLOW, status=2).err
     assert "finished" in process("compare", REPOSITORY / "tests/format_1", program=WITHOUT_TENSORFLOW).out

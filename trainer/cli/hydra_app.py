@@ -16,15 +16,18 @@ from trainer.errors import BadInput
 from trainer.internals import hydra_private
 from trainer.internals.patching import patched
 
+# On import, since a launcher's workers compose each job's config before they call anything of ours.
+hydra_private.read_headers_anywhere()
+
 
 def run(task: Callable[[DictConfig], Any], arguments: list[str]) -> None:
     loading.register()
-    hydra_private.read_headers_anywhere()
     # Hydra reads `sys.argv`, and prints errors its own way unless told otherwise.
     os.environ["HYDRA_FULL_ERROR"] = "1"
     # Its parser takes overrides only in one unbroken row.
     argv = ["trainer", *sorted(arguments, key=is_override)]
-    with patched(sys, argv=argv), hydra_private.help_as_text(), loading.explained():
+    internal = hydra_private.help_without_group("defaults_for")
+    with patched(sys, argv=argv), hydra_private.help_as_text(), internal, loading.explained():
         hydra.main(str(loading.CONF), "config", version_base="1.3")(task)()
 
 

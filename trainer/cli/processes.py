@@ -52,6 +52,9 @@ def _run(environments: list[dict[str, str]], function: Callable[..., int], argum
     with ExitStack() as stack:
         for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
             stack.callback(signal.signal, number, signal.signal(number, pass_on))
+        # A child is told this process's start method. In joblib's workers that is one which only joblib knows.
+        stack.callback(multiprocessing.set_start_method, multiprocessing.get_start_method(allow_none=True), force=True)
+        multiprocessing.set_start_method("spawn", force=True)
         for child in children:
             child.start()
         _wait_for(children)

@@ -7,7 +7,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from trainer.cli import hydra_app, processes, quiet, sweep
+from trainer.cli import hydra_app, objective, processes, quiet, sweep
 from trainer.config import loading
 from trainer.config.schema import Config
 from trainer.errors import BadInput
@@ -18,7 +18,8 @@ from trainer.storage.run_folder import RunFolder
 
 def train(arguments: list[str]) -> int:
     single: list[DictConfig] = []
-    sweep.Sweep.folder, sweep.Sweep.failures = None, 0
+    sweep.Sweep.folder = None
+    objective.follow_the_monitor()
 
     def task(composed: DictConfig) -> float | None:
         if HydraConfig.get().mode == RunMode.MULTIRUN:
@@ -27,7 +28,8 @@ def train(arguments: list[str]) -> int:
         single.append(hydra_app.resolved(composed))
         return None
 
-    hydra_app.run(task, [*arguments, *sweep.naming_override(arguments)])
+    with objective.perhaps_without_a_best():
+        hydra_app.run(task, [*arguments, *sweep.naming_override(arguments)])
     if single:
         return launch(loading.typed(single[0], arguments))
     return sweep.finish(sweep.Sweep.folder) if sweep.Sweep.folder else 0

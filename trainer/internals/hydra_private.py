@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from hydra._internal import utils
+from hydra._internal.hydra import Hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.plugins.config_source import ConfigSource
 
@@ -35,6 +36,20 @@ def outside_any_application() -> Iterator[None]:
 class _ParserWithTextHelp(argparse.ArgumentParser):
     def add_argument(self, *flags: str, help: object = "", **options: Any) -> argparse.Action:
         return super().add_argument(*flags, help=str(help), **options)
+
+
+@contextmanager
+def help_without_group(hidden: str) -> Iterator[None]:
+    every = Hydra.list_all_config_groups
+
+    def listed(hydra: Hydra, parent: str = "") -> list[str]:
+        return [group for group in every(hydra, parent) if group != hidden]
+
+    Hydra.list_all_config_groups = listed  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        Hydra.list_all_config_groups = every  # type: ignore[method-assign]
 
 
 def help_as_text() -> AbstractContextManager[None]:

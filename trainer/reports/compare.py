@@ -1,5 +1,6 @@
 """Runs side by side. It reads JSON and YAML as data, and does not load TensorFlow."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,6 +20,7 @@ COMPARABLE_BY = {
     "data": lambda summary: summary.get("identity", {}).get("data or batch size"),
     "model": lambda summary: summary.get("identity", {}).get("model"),
 }
+SET_BY = {"data": ("data.",), "model": ("model.", "loss", "train.freeze")}
 # The plan column says what these came to.
 SHOWN_AS_PLAN = tuple(f"compile.{key}" for key in ("measure", "run_eagerly", "jit_compile", "xla_reach"))
 
@@ -48,7 +50,8 @@ def compare(paths: Sequence[str | Path]) -> Record:
     for path in find_runs(paths):
         folder = RunFolder(path)
         try:
-            loaded.append((path, folder.summary(), flatten(folder.config()) if folder.config_file.exists() else {}))
+            summary = folder.summary()
+            loaded.append((path, summary, flatten(folder.config(whole=False)) if folder.config_file.exists() else {}))
         except BadInput as error:
             notes.append(f"Left out: {error}")
     if not loaded:
@@ -56,14 +59,35 @@ def compare(paths: Sequence[str | Path]) -> Record:
     configs = [config for _, _, config in loaded if config]
     keys = dict.fromkeys(key for config in configs for key in config if key != "run_dir")
     differing = [key for key in keys if len({repr(config.get(key)) for config in configs}) > 1]
-    timed = [summary for _, summary, _ in loaded if (summary.get("step_ms") or {}).get("median")]
-    if apart := [name for name, value in COMPARABLE_BY.items() if len({value(summary) for summary in timed}) > 1]:
+    measured = [(summary, config) for _, summary, config in loaded if (summary.get("step_ms") or {}).get("median")]
+    timed = [summary for summary, _ in measured]
+    found = {name for pair in itertools.combinations(measured, 2) for name in _apart(*pair)}
+    if apart := [name for name in COMPARABLE_BY if name in found]:
         notes.append(f"These runs are not comparable in speed: they differ in {', '.join(apart)}.")
     runs = [
         {"run": str(path), "settings": {key: config.get(key) for key in differing}, **_figures(summary, timed)}
         for path, summary, config in loaded
     ]
     return {"runs": runs, "comparable": not apart, "notes": notes}
+
+
+def _apart(one: tuple[Record, Record], other: tuple[Record, Record]) -> set[str]:
+    """What two runs, each a summary and a flat config, differ in.
+
+    The data's digest also follows the batch size and the seed, which picks the rows to hold out. The model's follows
+    the data that it standardises by. Where one of those explains a digest, the config decides.
+    """
+    (summary, config), (other_summary, other_config) = one, other
+    apart = {name for name, value in COMPARABLE_BY.items() if value(summary) != value(other_summary)}
+    if not apart:
+        return apart
+    changed = [key for key in config | other_config if config.get(key) != other_config.get(key)]
+    configured = "model._target_" in config  # and not by a script, of which the config says nothing
+    reseeded = configured and "seed" in changed
+    explained = {"data": reseeded or "batch size" in apart, "model": reseeded or (configured and "data" in apart)}
+    return apart - {
+        name for name, keys in SET_BY.items() if explained[name] and not any(key.startswith(keys) for key in changed)
+    }
 
 
 def _figures(summary: Record, timed: list[Record]) -> Record:
