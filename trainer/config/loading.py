@@ -100,6 +100,8 @@ def explained() -> Iterator[None]:
 
 def _describe(error: Exception) -> str:
     text = str(error)
+    if ours := re.search(r"BadInput raised while resolving interpolation: (.*)", text):
+        return ours[1]
     if isinstance(error, MissingConfigException) and error.options:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
         return f"{group}={option} is not known. {suggest(option, error.options)}"
@@ -114,6 +116,14 @@ def _describe(error: Exception) -> str:
         if key.startswith(("model.", "data.", "optimizer.", "schedule.")):
             remedy += f" To pass a new argument, write +{key}=..."
         return f"{key} is not a key of this config. {EXPERIMENT_REMEDY if key == 'experiment' else remedy}"
+    if key == "_dummy_":  # Hydra's name for an entry of the defaults list
+        return "A run needs a model and data. Pick them with model=NAME and data=NAME, and do not remove them."
+    if key and "Cannot merge" in str(cause):
+        return f"{key} has the wrong form. Write a list as [a,b], and a mapping as {{a:1}}; trainer --help shows which."
+    if key and "is not a ListConfig" in str(cause):
+        return f"{key} must be a list. Write {key}=[a] or {key}=[a,b]."
+    if key and "is not Optional" in str(cause):
+        return f"{key} cannot be null. Give it a value, or leave it out."
     if key:
         return f"{key}: {str(cause).splitlines()[0]}."
     if isinstance(error, OverrideParseException):

@@ -5,6 +5,7 @@ import importlib.util
 import inspect
 import os
 import pkgutil
+import re
 import sys
 from annotationlib import Format
 from collections.abc import Callable
@@ -20,6 +21,8 @@ def resolve(path: str) -> Any:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
         importlib.invalidate_caches()
+    if not (isinstance(path, str) and re.fullmatch(r"(?!\d)\w+([.:](?!\d)\w+)*", path)):
+        raise BadInput(f"{path} is not a Python name. Write module or module.name, without a folder or .py.")
     try:
         return pkgutil.resolve_name(path)
     except ModuleNotFoundError as error:
@@ -48,9 +51,15 @@ def signature_of(target: Callable) -> inspect.Signature:
     return inspect.signature(function, annotation_format=Format.FORWARDREF)
 
 
+def _target_of(node: Record) -> Callable:
+    if not callable(target := resolve(node["_target_"])):
+        raise BadInput(f"{node['_target_']} cannot be called. Name a function or class, as module.name.")
+    return target
+
+
 def takes(node: Record, name: str) -> bool:
     """Whether the node's `_target_` names this parameter, and the node leaves it open."""
-    return name not in node and name in signature_of(resolve(node["_target_"])).parameters
+    return name not in node and name in signature_of(_target_of(node)).parameters
 
 
 def build(node: Json, **offered: object) -> Any:
@@ -62,7 +71,7 @@ def build(node: Json, **offered: object) -> Any:
     arguments = {key: build(value) for key, value in node.items() if key not in ("_target_", "_partial_")}
     if "_target_" not in node:
         return arguments
-    target: Callable = resolve(node["_target_"])
+    target = _target_of(node)
     if node.get("_partial_"):
         return functools.partial(target, **arguments)
     signature = signature_of(target)

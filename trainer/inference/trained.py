@@ -30,11 +30,13 @@ class Trained:
 
     def _description(self) -> Description | None:
         if not self.folder.data_file.exists():
+            if str(self.folder.config()["data"].get("_target_")).startswith("trainer."):
+                raise BadInput(f"{self.folder.data_file} is missing. Restore it from a copy.")
             return None
         try:
             description = Description(**json.loads(self.folder.data_file.read_text(encoding="utf-8")))
             SOURCES.index(description.source)
-        except ValueError, TypeError:
+        except OSError, ValueError, TypeError:
             raise BadInput(f"{self.folder.data_file} is damaged. Restore it from a copy.") from None
         if uses_preset(self.config):  # a new file may have another encoding, or its text under another name
             description.encoding |= {key: value for key in ("text", "encoding") if (value := self.config.data.get(key))}
@@ -50,6 +52,7 @@ class Trained:
             return pretrained.saved(str(folder.model_file))
         if not self.config.model:
             raise BadInput(f"{folder.path} holds weights alone. Load {folder.weights_file.name} into your own model.")
+        pretrained.require_intact(folder.model_file)
         # Built again by the user's function, which works for any layer, registered with Keras or not.
         model = assembly.build(self.config, self.description)
         if not model.built:

@@ -1,8 +1,10 @@
 """Models that exist already: Keras's applications, and saved ones."""
 
 import inspect
+import shlex
 import sys
 import zipfile
+import zlib
 from pathlib import Path
 
 import keras
@@ -37,15 +39,32 @@ def application(data: Description, name: str, weights: str | None) -> keras.Mode
     return finish(function.__name__, inputs, body(x), data)
 
 
+def require_intact(file: Path) -> None:
+    """Of a .keras file. Keras reads weights in place, without the archive's checksums, so it may miss the damage."""
+    if file.suffix != ".keras" or not file.is_file():
+        return
+    try:
+        with zipfile.ZipFile(file) as archive:
+            intact = "config.json" in archive.namelist() and archive.testzip() is None
+    except zipfile.BadZipFile, zlib.error, OSError, EOFError, ValueError, RuntimeError:
+        intact = False
+    if not intact:
+        remedy = "or write one with model.save('model.keras')."
+        if any(file.parent.glob("checkpoints/step-*")):
+            remedy = f"or have it written again from the checkpoint: trainer resume {shlex.quote(str(file.parent))}"
+        raise BadInput(f"{file} is damaged, or is not a .keras model. Restore it from a copy, {remedy}")
+
+
 def saved(path: str) -> keras.Model:
     file = Path(str(path)).expanduser()
-    file = paths.existing(file / "model.keras" if file.is_dir() else file)
+    file = file / "model.keras" if file.is_dir() else file
+    require_intact(file)
     # Only this format has a safe mode; an .h5 model may hold code.
-    if file.suffix != ".keras" or not zipfile.is_zipfile(file):
+    if paths.existing(file).suffix != ".keras":
         raise BadInput(f"{file} is not a .keras model. Write one with model.save('model.keras').")
     try:
         return keras.saving.load_model(file, safe_mode=True)
-    except (TypeError, ValueError, KeyError) as error:
+    except (TypeError, ValueError, KeyError, OSError) as error:
         text = str(error)
         if "lambda" in text.lower() and "safe" in text:
             remedy = "It holds Python code in a Lambda layer, which is never run. Build it with model=custom instead."
