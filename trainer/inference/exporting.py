@@ -10,9 +10,13 @@ import tensorflow as tf
 from trainer.aliases import Nest
 from trainer.config.presets import uses_preset
 from trainer.devices import cudnn
-from trainer.errors import BadInput
+from trainer.errors import BadInput, first_line
+from trainer.inference import converting
 from trainer.inference.generating import generating_endpoint
 from trainer.inference.trained import Trained
+
+CONVERTERS = {"onnx": converting.to_onnx, "litert": converting.to_litert}
+PACKAGES = {"onnx": "tf2onnx", "openvino": "openvino"}
 
 
 def export(trained: Trained, format: str, output: Path) -> None:
@@ -28,6 +32,8 @@ def export(trained: Trained, format: str, output: Path) -> None:
                 _saved_model(trained, draft)
             elif format == "preset":
                 _preset(trained, draft)
+            elif format in CONVERTERS:
+                CONVERTERS[format](trained.model, _model_inputs(trained, named=True), draft)
             else:
                 trained.model.export(draft, format, verbose=False, input_signature=[_model_inputs(trained)])
             # Only the run's own earlier export can be in the way.
@@ -35,7 +41,8 @@ def export(trained: Trained, format: str, output: Path) -> None:
             for made in Path(folder).iterdir():
                 made.replace(output.with_name(made.name))
     except ImportError as error:
-        raise BadInput(f"--format {format} needs another package: {error}") from None
+        remedy = f" Install it: pip install {PACKAGES[format]}" if format in PACKAGES else ""
+        raise BadInput(f"--format {format} needs another package: {first_line(error).rstrip('.')}.{remedy}") from None
     except OSError as error:
         raise BadInput(f"Cannot write {output}: {error.strerror}. Choose another --output.") from None
 
@@ -46,12 +53,14 @@ def _preset(trained: Trained, path: Path) -> None:
     trained.model.save_to_preset(str(path))
 
 
-def _model_inputs(trained: Trained) -> Nest:
+def _model_inputs(trained: Trained, named: bool = False) -> Nest:
     if trained.description and not uses_preset(trained.config):
         return tf.TensorSpec([None, *trained.description.input_shape], trained.input_dtype, "inputs")
     if not getattr(trained.model, "inputs", None):
         raise BadInput("The run does not record this model's inputs. Load it in Python and call model.export().")
-    return keras.tree.map_structure(lambda one: tf.TensorSpec(one.shape, one.dtype), trained.model.input)
+    return keras.tree.map_structure(
+        lambda one: tf.TensorSpec(one.shape, one.dtype, one.name if named else None), trained.model.input
+    )
 
 
 def _saved_model(trained: Trained, path: Path) -> None:
