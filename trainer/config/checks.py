@@ -79,6 +79,8 @@ ARGUMENTS = {
     ("model.name", "model.path", "data.name", "data.path", "data.target"): NAME,
     ("model.weights",): TEXT.or_null(),
     ("model.lora_layers", "data.ignore", "data.categorical", "data.text"): NAMES,
+    ("data.missing",): NAME.or_list("a value, or a list of values such as [NA,-999]").or_null(),
+    tuple(f"data.{key}" for key in ("drop_unlabelled", "balance_classes", "header", "day_first", "match_case")): SWITCH,
     ("data.encoding",): TEXT,
     ("data.size",): SIDE.or_list(f"one or two whole numbers above 0, up to {2**14}, such as [64,48]", range(1, 3)),
     ("data.channels",): _whole(1, 4),
