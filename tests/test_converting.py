@@ -47,7 +47,10 @@ def test_ops_that_a_format_lacks_are_told(capsys):
     with pytest.raises(trainer.BadInput, match=r"ONNX cannot express this model: .*BesselI0e"):
         converting.to_onnx(model, tf.TensorSpec([None, 2]), Path("model.onnx"))
     assert not Path("model.onnx").exists()
-    converting.to_litert(model, tf.TensorSpec([None, 2]), Path("model.tflite"))
+    with pytest.raises(trainer.BadInput, match=r"LiteRT cannot express this model: .*BesselI0e"):
+        converting.to_litert(model, tf.TensorSpec([None, 2]), Path("model.tflite"))
+    any_length = keras.Sequential([keras.Input((None, 2)), layers.SimpleRNN(2)])
+    converting.to_litert(any_length, tf.TensorSpec([None, None, 2]), Path("model.tflite"))
     assert "Flex delegate" in capsys.readouterr().err
 
 

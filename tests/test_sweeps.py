@@ -1,6 +1,9 @@
 """Sweeps under Hydra's real plugins, what their comparison says, and a real notebook kernel."""
 
 import inspect
+import subprocess
+import sys
+import time
 
 import yaml
 from jupyter_client.manager import start_new_kernel
@@ -31,10 +34,24 @@ def test_joblib_runs_jobs_side_by_side_and_reports_their_failures(process):
     assert result.err == ""
 
 
+def test_a_signal_has_joblib_s_jobs_save_and_end():
+    sweep = ["-m", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "train.epochs=5000", *GRAPH]
+    launcher = subprocess.Popen([sys.executable, "-m", "trainer", *sweep, "run_dir=sweep"], stdout=subprocess.DEVNULL)
+    try:
+        while launcher.poll() is None and not any(Path("sweep").glob("*/train.log")):
+            time.sleep(0.2)
+        launcher.terminate()
+        assert launcher.wait(60) == 143
+    finally:
+        launcher.kill()
+    [run] = Path("sweep").glob("*/")
+    assert summary(run)["status"] == "interrupted"
+    assert any(run.glob("checkpoints/step-*"))
+
+
 @pytest.mark.parametrize(
     ("settings", "monitor", "best"),
     [
-        ([], "val_loss", min),
         (["train.monitor=val_accuracy"], "val_accuracy", max),
         (["train.monitor=val_accuracy", "hydra.sweeper.direction=minimize"], "val_accuracy", min),
     ],
@@ -66,6 +83,7 @@ def test_directions_are_those_of_keras():
             metric = kind()
             if expected := way.get(getattr(metric, "_direction", None)):
                 assert objective.direction(f"val_{metric.name}") == expected, metric.name
+    assert objective.direction("val_loss") == objective.direction("val_mae") == "minimize"
     assert objective.direction("val_roc", [{"_target_": "keras.metrics.AUC", "name": "roc"}]) == "maximize"
 
 

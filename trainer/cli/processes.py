@@ -1,5 +1,6 @@
 """Child processes, for what TensorFlow allows once per process."""
 
+import copyreg
 import json
 import multiprocessing
 import multiprocessing.connection
@@ -8,8 +9,8 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from multiprocessing.context import SpawnProcess
 from types import FrameType
 
@@ -17,6 +18,9 @@ import psutil
 
 from trainer.cli.status import exit_status
 from trainer.errors import Interrupted
+
+# A launcher's worker sends it back to the launching process.
+copyreg.pickle(Interrupted, lambda error: (Interrupted, (str(error), error.signal)))
 
 
 def _child(environment: dict[str, str], function: Callable[..., int], arguments: tuple) -> None:
@@ -38,6 +42,31 @@ def _die_with_parent() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+@contextmanager
+def _on_signals(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
+            stack.callback(signal.signal, number, signal.signal(number, handler))
+        yield
+
+
+def stopping_jobs_first() -> AbstractContextManager[None]:
+    """For jobs under a launcher's workers. On a signal, the launcher would kill them unsaved, or leave them running."""
+
+    def stop(number: int, _frame: FrameType | None) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait
+        jobs = []
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error, ProcessLookupError):
+                if os.getpgid(process.pid) == process.pid:  # as `_child` has made it
+                    process.terminate()  # and not SIGINT, of which a second ends a job at once
+                    jobs.append(process)
+        psutil.wait_procs(jobs)
+        raise Interrupted("Stopped.", number)
+
+    return _on_signals(stop)
+
+
 def _run(environments: list[dict[str, str]], function: Callable[..., int], arguments: tuple) -> int:
     context = multiprocessing.get_context("spawn")
     children = [context.Process(target=_child, args=(one, function, arguments)) for one in environments]
@@ -50,8 +79,7 @@ def _run(environments: list[dict[str, str]], function: Callable[..., int], argum
                 os.kill(child.pid, number)
 
     with ExitStack() as stack:
-        for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
-            stack.callback(signal.signal, number, signal.signal(number, pass_on))
+        stack.enter_context(_on_signals(pass_on))
         # A child is told this process's start method. In joblib's workers that is one which only joblib knows.
         stack.callback(multiprocessing.set_start_method, multiprocessing.get_start_method(allow_none=True), force=True)
         multiprocessing.set_start_method("spawn", force=True)

@@ -1,6 +1,7 @@
 """Training, sweeping and resuming."""
 
 import argparse
+from contextlib import nullcontext
 from dataclasses import replace
 
 from hydra.core.hydra_config import HydraConfig
@@ -28,8 +29,9 @@ def train(arguments: list[str]) -> int:
         single.append(hydra_app.resolved(composed))
         return None
 
-    with objective.perhaps_without_a_best():
-        hydra_app.run(task, [*arguments, *sweep.naming_override(arguments)])
+    naming = sweep.naming_override(arguments)  # for sweeps only
+    with objective.perhaps_without_a_best(), processes.stopping_jobs_first() if naming else nullcontext():
+        hydra_app.run(task, [*arguments, *naming])
     if single:
         return launch(loading.typed(single[0], arguments))
     return sweep.finish(sweep.Sweep.folder) if sweep.Sweep.folder else 0
