@@ -32,6 +32,7 @@ def test_every_built_in_key_is_checked(picks, key):
     ("overrides", "message"),
     [
         ("seed=99999999999", "up to 4294967295"),
+        ("train.epochs=4000000000000000000", "up to 1000000000000"),
         ("model.widths=wide", "such as [64,32]"),
         ("model.widths=99999999999999999999", "up to"),
         ("model.widths={a:1}", "Write a list as [a,b]"),

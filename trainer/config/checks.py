@@ -62,7 +62,8 @@ CHOICES = {
 # The schema has settled these keys' types, and which of them may be null.
 RANGES = {
     ("seed",): _whole(0, 2**32 - 1),  # NumPy's limit
-    ("train.epochs", "train.steps", "checkpoint.every_steps", "checkpoint.keep"): _whole(1, 2**62),
+    ("train.epochs",): _whole(1, 10**12),  # a schedule counts their steps in int64
+    ("train.steps", "checkpoint.every_steps", "checkpoint.keep"): _whole(1, 2**62),
     ("train.patience", "profile.after_steps"): _whole(0, 2**63 - 1),
     ("train.batch_size", "train.accumulation_steps", "profile.steps"): _whole(1),
     ("compile.steps_per_execution", "compile.loop_limit"): _whole(1),
