@@ -1,13 +1,14 @@
 """Training, sweeping and resuming."""
 
 import argparse
+from contextlib import nullcontext
 from dataclasses import replace
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from trainer.cli import hydra_app, processes, quiet, sweep
+from trainer.cli import hydra_app, objective, processes, quiet, sweep
 from trainer.config import loading
 from trainer.config.schema import Config
 from trainer.errors import BadInput
@@ -18,7 +19,8 @@ from trainer.storage.run_folder import RunFolder
 
 def train(arguments: list[str]) -> int:
     single: list[DictConfig] = []
-    sweep.Sweep.folder, sweep.Sweep.failures = None, 0
+    sweep.Sweep.folder = None
+    objective.follow_the_monitor()
 
     def task(composed: DictConfig) -> float | None:
         if HydraConfig.get().mode == RunMode.MULTIRUN:
@@ -27,7 +29,9 @@ def train(arguments: list[str]) -> int:
         single.append(hydra_app.resolved(composed))
         return None
 
-    hydra_app.run(task, [*arguments, *sweep.naming_override(arguments)])
+    naming = sweep.naming_override(arguments)  # for sweeps only
+    with objective.perhaps_without_a_best(), processes.stopping_jobs_first() if naming else nullcontext():
+        hydra_app.run(task, [*arguments, *naming])
     if single:
         return launch(loading.typed(single[0], arguments))
     return sweep.finish(sweep.Sweep.folder) if sweep.Sweep.folder else 0
