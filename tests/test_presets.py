@@ -195,7 +195,9 @@ def test_a_text_classifier_learns_under_lora(cli, reviews):
     np.testing.assert_allclose(
         [float(row["probability"]) for row in rows], np.max(tf.nn.softmax(logits), -1), atol=1e-5
     )
-    assert table(cli("predict", "run", "reviews.csv")) == rows
+    from_table = table(cli("predict", "run", "reviews.csv"))
+    assert [{name: row[name] for name in rows[0]} for row in from_table] == rows
+    assert [row["id"] for row in from_table] == list(map(str, range(len(rows))))
     assert table(cli("predict", "run", TEXTS[0]))[0]["prediction"] == rows[0]["prediction"]
     cli("export", "run")
     np.testing.assert_allclose(served(TEXTS), logits, atol=1e-5)

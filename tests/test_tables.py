@@ -169,7 +169,8 @@ def test_words_dates_and_accents_are_learnt_and_the_export_reads_them_alike(cli)
     cli("export", "run")
     seconds = tf.constant([datetime(2026, 3, day, tzinfo=UTC).timestamp() for day in (2, 7)], tf.float64)
     given = {name: tf.constant(values) for name, values in new.items()} | {"day": seconds}
-    np.testing.assert_allclose(tf.saved_model.load("run/saved_model").serve(given)[:, 0], answers, rtol=1e-4)
+    exported = tf.saved_model.load("run/saved_model")
+    np.testing.assert_allclose(exported.serve(given)[:, 0], answers, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -324,3 +325,11 @@ def test_a_table_run_of_an_earlier_release_resumes_and_predicts_as_it_did(cli):
     assert predicted(cli) == pytest.approx(json.loads((stored / "predictions.json").read_text())["4"], rel=1e-4)
     cli("resume", "run", "data.path=new.csv", "train.epochs=6")
     assert predicted(cli) == pytest.approx(json.loads((stored / "predictions.json").read_text())["6"], rel=1e-4)
+
+
+def test_the_command_of_an_earlier_release_still_finds_its_run(cli):
+    shutil.copytree(REPOSITORY / "tests/table_run", ".", dirs_exist_ok=True)
+    config = Path("run/config.yaml")
+    config.write_text(config.read_text().replace("table.csv", str(Path("table.csv").resolve())))
+    command = ["model.widths=[4]", "optimizer.learning_rate=0.1", "train.epochs=4", "checkpoint.keep=1"]
+    assert "holds this run finished" in train(cli, *command)

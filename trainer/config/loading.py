@@ -22,7 +22,7 @@ from trainer.config import presets
 from trainer.config.checks import check
 from trainer.config.environment import as_literal
 from trainer.config.names import slug
-from trainer.config.schema import Config, flatten
+from trainer.config.schema import ASKED, Config, flatten
 from trainer.errors import BadInput, suggest
 from trainer.internals import hydra_private
 
@@ -30,7 +30,6 @@ _PACKAGE = Path(__file__).parent.parent
 # The wheel carries conf/ inside the package; a checkout has it beside the package.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 EXPERIMENT_REMEDY = "Write +experiment=NAME, and start that file with the line: # @package _global_"
-ASKED = "_asked_"  # marks an optimizer that the user chose although it is the default
 _UNIQUE = secrets.token_hex(2)
 
 

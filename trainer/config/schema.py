@@ -18,6 +18,7 @@ REWRITES = (
     "fused_rotary",
     "keras_ops",
 )
+ASKED = "_asked_"  # marks an optimizer that the user chose although it is the default
 STRATEGIES = ("single", "mirrored", "multi_worker", "tpu")
 DEVICES = ("auto", "cpu", "gpu")
 ALL_REDUCES = ("auto", "nccl", "ring", "hierarchical_copy", "one_device")

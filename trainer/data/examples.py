@@ -42,7 +42,7 @@ class Description:
     def read(path: Path) -> Description | None:
         try:
             return Description(**json.loads(path.read_text(encoding="utf-8"))) if path.exists() else None
-        except ValueError, TypeError:
+        except OSError, ValueError, TypeError:
             raise BadInput(f"{path} is damaged. Restore it from a copy.") from None
 
     def describe_targets(self, y: np.ndarray, balance_classes: bool = False) -> None:

@@ -155,6 +155,9 @@ class ImageFiles:
         self._files, self._labels, self._shape, self._seed, self._augment = files, labels, shape, seed or 0, augment
         self._convert = convert
 
+    def __len__(self) -> int:
+        return len(self._files)
+
     def converted_by(self, convert: Converter, shape: list[int]) -> ImageFiles:
         return ImageFiles(self._files, self._labels, shape, self._seed, self._augment, self._devices, convert)
 

@@ -71,6 +71,8 @@ def _saved_model(trained: Trained, path: Path) -> None:
         raw, preprocess = trained.source.serving_inputs(*trained.source_arguments)
     archive = keras.export.ExportArchive()
     archive.track(model)
+    if isinstance(preprocess, tf.Module):  # it may hold lookup tables
+        archive.track(preprocess)
     archive.add_endpoint("serve", lambda inputs: model(preprocess(inputs), training=False), [raw])
     archive.add_endpoint("serve_encoded", lambda inputs: model(inputs, training=False), [encoded])
     if trained.description and trained.description.class_names:

@@ -1,7 +1,7 @@
 """A run's model, with the record of how its inputs were made."""
 
 import importlib
-import json
+from dataclasses import fields
 from types import ModuleType
 
 import keras
@@ -11,6 +11,7 @@ from trainer.config import targets
 from trainer.config.presets import uses_preset
 from trainer.config.schema import Config
 from trainer.data.examples import Description
+from trainer.data.table_columns import Reading
 from trainer.devices import Devices, cudnn
 from trainer.errors import BadInput
 from trainer.models import assembly, presets, pretrained
@@ -29,17 +30,18 @@ class Trained:
             self.model = self._model()
 
     def _description(self) -> Description | None:
-        if not self.folder.data_file.exists():
+        file = self.folder.data_file
+        if (description := Description.read(file)) is None:
             if str(self.folder.config()["data"].get("_target_")).startswith("trainer."):
-                raise BadInput(f"{self.folder.data_file} is missing. Restore it from a copy.")
+                raise BadInput(f"{file} is missing. Restore it from a copy.")
             return None
-        try:
-            description = Description(**json.loads(self.folder.data_file.read_text(encoding="utf-8")))
-            SOURCES.index(description.source)
-        except OSError, ValueError, TypeError:
-            raise BadInput(f"{self.folder.data_file} is damaged. Restore it from a copy.") from None
-        if uses_preset(self.config):  # a new file may have another encoding, or its text under another name
-            description.encoding |= {key: value for key in ("text", "encoding") if (value := self.config.data.get(key))}
+        if description.source not in SOURCES:
+            raise BadInput(f"{file} is damaged. Restore it from a copy.")
+        # A new file may be written in another way, or have its text under another name.
+        keys = ("text", *(one.name for one in fields(Reading))) if "encoding" in description.encoding else ()
+        description.encoding |= {key: value for key in keys if (value := self.config.data.get(key)) is not None}
+        if description.source in ("tables", "preset_table"):  # earlier releases did not note it
+            description.encoding.setdefault("target", self.config.data.get("target"))
         return description
 
     def _model(self) -> keras.Model:
@@ -52,7 +54,6 @@ class Trained:
             return pretrained.saved(str(folder.model_file))
         if not self.config.model:
             raise BadInput(f"{folder.path} holds weights alone. Load {folder.weights_file.name} into your own model.")
-        pretrained.require_intact(folder.model_file)
         # Built again by the user's function, which works for any layer, registered with Keras or not.
         model = assembly.build(self.config, self.description)
         if not model.built:

@@ -15,7 +15,7 @@ from trainer.data.examples import Description
 from trainer.devices import cudnn
 from trainer.errors import BadInput
 from trainer.internals import keras_private
-from trainer.models import outputs
+from trainer.models import outputs, pretrained
 
 LORA_FIRST_FACTORS = ("lora_kernel_a", "lora_embeddings_a")
 
@@ -74,6 +74,7 @@ def load_weights(model: keras.Model, path: Path) -> None:
     """From a file, or from a run's folder."""
     if path.is_dir():
         path = path / "model.weights.h5" if (path / "model.weights.h5").exists() else path / "model.keras"
+    pretrained.require_intact(path)
     paths.existing(path)
     try:
         model.load_weights(path)

@@ -5,9 +5,8 @@ import tensorflow as tf
 
 from trainer.aliases import Json, Nest, Record
 from trainer.config import targets
-from trainer.config.loading import ASKED
 from trainer.config.presets import uses_preset
-from trainer.config.schema import Config
+from trainer.config.schema import ASKED, Config
 from trainer.data.examples import Description
 from trainer.errors import BadInput
 from trainer.internals import keras_private

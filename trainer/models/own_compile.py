@@ -3,7 +3,7 @@
 import keras
 
 from trainer.config import loading, targets
-from trainer.config.schema import Config
+from trainer.config.schema import ASKED, Config
 from trainer.errors import BadInput
 from trainer.models.hooks import has_own
 
@@ -12,7 +12,7 @@ def optimizer_keys(config: Config) -> list[str]:
     """Those that the user has set, of the optimizer and its schedule."""
     usual, given = loading.compose([]).optimizer, config.optimizer
     keys = [f"optimizer.{key}" for key in given if given[key] != usual.get(key)] if given else []
-    keys = ["optimizer"] if {"optimizer._target_", f"optimizer.{loading.ASKED}"} & set(keys) else keys
+    keys = ["optimizer"] if {"optimizer._target_", f"optimizer.{ASKED}"} & set(keys) else keys
     return keys + ["schedule"] * bool(config.schedule.get("_target_"))
 
 

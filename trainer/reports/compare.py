@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trainer.aliases import Json, Record
 from trainer.compilation.plan import mode_label
-from trainer.config.schema import flatten
+from trainer.config.schema import ASKED, flatten
 from trainer.config.targets import short_name
 from trainer.errors import BadInput
 from trainer.reports import text
@@ -58,7 +58,9 @@ def compare(paths: Sequence[str | Path]) -> Record:
         raise BadInput(notes[0].removeprefix("Left out: "))
     configs = [config for _, _, config in loaded if config]
     keys = dict.fromkeys(key for config in configs for key in config if key != "run_dir")
-    differing = [key for key in keys if len({repr(config.get(key)) for config in configs}) > 1]
+    differing = [
+        key for key in keys if not key.endswith(ASKED) and len({repr(config.get(key)) for config in configs}) > 1
+    ]
     measured = [(summary, config) for _, summary, config in loaded if (summary.get("step_ms") or {}).get("median")]
     timed = [summary for summary, _ in measured]
     found = {name for pair in itertools.combinations(measured, 2) for name in _apart(*pair)}

@@ -86,8 +86,7 @@ class TensorBoardReport(Observer):
         self._events.summary(_layout())
         self._first_rate = float(getattr(self._snapshot().optimizer, "learning_rate", 0.0))
         # TensorBoard keeps the first values that it reads, so while the plan may still change they wait for the end.
-        if self._standings().closed:
-            self._write_hparams()
+        self._is_settled = self._standings().closed
 
     def close(self) -> None:
         with suppress(OSError):
@@ -120,6 +119,8 @@ class TensorBoardReport(Observer):
 
     def after_block(self, block: Block) -> None:
         run = self._snapshot()
+        if self._is_settled and not self._has_hparams:  # only now does a trace show which rewrites and kernels ran
+            self._write_hparams()
         # An epoch's short last batch is a call of its own, and would be a spike in the chart.
         if block.is_steady and not (run.has_short_batch and block.examples < run.batch_size):
             self._steady.append(block)

@@ -128,7 +128,11 @@ class RunFolder:
         changed = [key for key in {**before, **now} if before.get(key) != now.get(key) and key != "run_dir"]
         # A key that a later release added is absent from an older run, and is no change while it has its default.
         defaults = flatten(asdict(Config()))
+        defaults |= {"data.drop_unlabelled": False, "data.balance_classes": False}
         changed = [key for key in changed if key in before or key not in defaults or now[key] != defaults[key]]
+        # Its default was false, before it came to depend on the data.
+        if (before.get("train.keep_best"), now["train.keep_best"]) == (False, None) and "data.header" not in before:
+            changed.remove("train.keep_best")
         if fixed := [key for key in changed if not key.startswith(RESUMABLE)]:
             key = fixed[0]
             raise BadInput(
