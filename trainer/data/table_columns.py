@@ -66,8 +66,9 @@ class Table(TableFile):
         self._distinct: dict[str, Text] = {}
 
     def _count(self, name: str) -> Text:
-        places: dict[str, int] = {}
-        codes = np.array([places.setdefault(cell, len(places)) for cell in self.cells(name)])
+        cells = self.cells(name)
+        places = {cell: place for place, cell in enumerate(dict.fromkeys(cells))}
+        codes = np.fromiter(map(places.__getitem__, cells), int, len(cells))
         return Text(codes, [unicodedata.normalize("NFC", value.strip()) for value in places])
 
     def text(self, name: str, missing: tuple[str, ...] | None = None) -> Text:
@@ -84,7 +85,8 @@ class Table(TableFile):
 
         And bits for each column's marks: 1 and 2 for a point and a comma, and 4 if one cannot group thousands.
         """
-        number = "TRY_CAST(replace(replace(cell, '_', '!'), ',', '.') AS DOUBLE)"
+        cast = "coalesce(TRY_CAST(cell AS DOUBLE), TRY_CAST(replace(cell, ',', '.') AS DOUBLE))"
+        number = f"CASE WHEN cell < 'A' AND NOT contains(cell, '_') THEN {cast} END"
         other = "CASE WHEN cell IS NULL OR list_contains($1, lower(cell)) THEN 'nan' ELSE 'inf' END::DOUBLE"
         clear = r"regexp_matches(cell, '[.,](\d{1,2}|\d{4,})(\D|$)|(^[+-]?0?|\d{4})[.,]\d|\d[eE]')"
         marks = f"contains(cell, '.')::INT + 2 * contains(cell, ',')::INT + if(row < 1000 AND {clear}, 4, 0)"
