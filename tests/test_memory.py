@@ -130,6 +130,7 @@ def test_a_block_that_reads_a_weight_from_outside_is_not_recomputed():
 
     assert_like_keras(make, arrays, [*GRAPH, "compile.recompute=[borrowing]", "run_dir=run"])
     assert summary("run")["effective"]["recompute"] is False
+    assert summary("run")["tuning"]["notes"] == [fitting.NOT_RECOMPUTED]
 
 
 def test_recomputing_in_mixed_precision_changes_nothing():
@@ -190,6 +191,37 @@ def test_rewrites_reach_calls_of_keras_ops(small_chunks, mode):
     ops, compiler = running_ops(model)
     assert compiler.rewritten["keras_ops"] == {"written"}
     assert not [op for op in ops if op.type in ("Softmax", *["Einsum", "Tanh"] * (mode is KERNELS))]
+
+
+class Attending(layers.Layer):
+    def __init__(self, scores=False):
+        super().__init__()
+        self.attention, self.scores = layers.MultiHeadAttention(2, 3), scores
+
+    def call(self, x):
+        return self.attention(x, x, return_attention_scores=True)[0] if self.scores else self.attention(x, x)
+
+
+@pytest.mark.filterwarnings("ignore:Layer 'attending")
+@pytest.mark.parametrize(
+    ("block", "scores", "expected"), [(4, False, True), (7, False, False), (4, True, False)], ids=str
+)
+def test_a_run_names_blockwise_attention_only_if_its_step_has_the_loop(monkeypatch, capsys, block, scores, expected):
+    monkeypatch.setattr(attention_forms, "BLOCK", block)
+    model = language_model(middle=[Attending(scores)])
+    fit(model, **sequences(4), verbose=1, overrides=[*GRAPH, "compile.blockwise_attention=true", "run_dir=run"])
+    [header] = [line for line in capsys.readouterr().out.splitlines() if line.startswith("plan ")]
+    assert any(op.type in operations.LOOPS for op in running_ops(model)[0]) == expected
+    assert summary("run")["effective"]["blockwise_attention"] == ("blockwise" in header) == expected
+    assert summary("run")["tuning"]["notes"] == [fitting.NOT_BLOCKWISE] * (not expected)
+
+
+def test_the_summary_goes_by_the_step_that_ran_and_not_by_its_plan(monkeypatch):
+    monkeypatch.setattr(fitting, "UNUSED", {})
+    model = language_model(metrics=[keras.metrics.SparseTopKCategoricalAccuracy(3)])
+    fit(model, **sequences(4), overrides=[*GRAPH, *CHUNKED, "compile.blockwise_attention=true", "run_dir=run"])
+    planned, ran = summary("run")["tuning"]["plan"]["savings"], summary("run")["effective"]
+    assert [ran[name] for name in planned] == [False, False]
 
 
 def test_a_subclass_is_rewritten_unless_it_changes_what_the_method_uses():

@@ -12,8 +12,9 @@ import keras
 import tensorflow as tf
 
 from trainer.aliases import Nest
-from trainer.compilation import blockers, control_flow, draws, executor, precision, rewrites
-from trainer.compilation.plan import Plan, Reach
+from trainer.compilation import blockers, control_flow, draws, executor, operations, precision, rewrites
+from trainer.compilation.plan import Plan, Reach, Savings
+from trainer.compilation.rewrites import attention_forms
 from trainer.compilation.rewrites.base import AsWritten
 from trainer.compilation.rewrites.on_kernels import loss, shortcuts, sums
 from trainer.compilation.savings import chunked_loss, recompute
@@ -49,6 +50,7 @@ class Compiler:
         self.kernels: set[str] = set()  # the families that they really used
         self.recomputed: set[str] = set()  # the blocks that were
         self.chunked_logits: list[tf.Tensor] = []  # that a loss has done without
+        self._blockwise_forms: set[str] = set()
 
     def region(self, function: Callable, *reaches: Reach) -> Callable:
         """`function` as one XLA program if the plan has one of these reaches, and otherwise as it is."""
@@ -98,6 +100,8 @@ class Compiler:
             exact, in_float32 = set(map(id, self._float32_layers())), replace(target, bfloat16_products=False)
             targets = [in_float32 if id(layer) in exact else target for layer in heads]
             stack.enter_context(chunked_loss.applied(heads, targets, self.chunked_logits))
+        if savings.blockwise_attention:
+            stack.enter_context(attention_forms.recording(self._blockwise_forms))
         if savings.micro_batches > 1:
             for layer in filter(rewrites.dropout.is_by_unit, keras_private.layers_of(self.model)):
                 stack.enter_context(
@@ -106,6 +110,17 @@ class Compiler:
         if savings.recompute:
             blocks = recompute.blocks_of(self.model, savings.recompute)
             stack.enter_context(recompute.applied(blocks, target.in_xla, self.recomputed))
+
+    def savings_that_ran(self) -> Savings:
+        """Of the plan's, those that the traces so far really make."""
+        # Logits that anything else reads are computed whole after all.
+        needs_all_logits = any(one.op in operations.running(one.graph) for one in self.chunked_logits)
+        return replace(
+            self.plan.savings,
+            chunked_loss=bool(self.chunked_logits) and not needs_all_logits,
+            blockwise_attention=bool(self._blockwise_forms),
+            recompute=tuple(sorted(self.recomputed)) or False,
+        )
 
     def _suits_one_thread_so_far(self) -> bool:
         return self.may_run_on_one_thread and executor.suits_one_thread(tf.compat.v1.get_default_graph())

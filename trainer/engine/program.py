@@ -87,6 +87,7 @@ class Program:
         self._results = self.compiler.entry(model.get_metrics_result)
         self._shapes_seen: set[str] = set()
         self._traced_rows: set[int | None] = set()
+        self._savings = {0: plan.savings}  # by the number of traces, since reports ask after every block
 
     @property
     def traces(self) -> int:
@@ -98,8 +99,9 @@ class Program:
 
     @property
     def savings_that_ran(self) -> Savings:
-        savings, compiler = self.plan.savings, self.compiler
-        return replace(savings, recompute=tuple(sorted(compiler.recomputed)) or False) if self.traces else savings
+        if self.traces not in self._savings:
+            self._savings[self.traces] = self.compiler.savings_that_ran()
+        return self._savings[self.traces]
 
     def entry_for(self, reader: Reader) -> Entry:
         return self.over_arrays if isinstance(reader, ArrayReader) else self.over_stream

@@ -9,8 +9,7 @@ import keras
 import psutil
 import tensorflow as tf
 
-from trainer.compilation import operations
-from trainer.compilation.plan import Plan
+from trainer.compilation.plan import Plan, Savings
 from trainer.data.batches import map_present
 from trainer.devices import freed_memory, memory
 from trainer.engine import footprint
@@ -31,7 +30,7 @@ class Traced(NamedTuple):
     """What one trace of a plan shows."""
 
     footprint: Footprint
-    needs_all_logits: bool  # in spite of a chunked loss
+    savings: Savings  # that it really makes
 
 
 class Budget:
@@ -109,13 +108,11 @@ class Budget:
         spec = map_present(lambda leaf: _with_rows(leaf, rows), self._ready.feed.sample)
         with session.replicas.on(0):
             graph = step.graph(spec)
-        logits = step.compiler.chunked_logits
-        needs_all = not logits or any(one.op in operations.running(one.graph) for one in logits)
         weights = _size(session.model.weights)
         # Replicas and accumulation pack the gradients into one more vector, and sum those into another.
         copies = 2 * (self._devices.replicas * session.accumulation > 1) * _size(session.model.trainable_weights)
         optimizer = _size(session.state.groups()["optimizer"])
-        return Traced(Footprint(weights, optimizer, footprint.peak(graph) + copies), needs_all)
+        return Traced(Footprint(weights, optimizer, footprint.peak(graph) + copies), step.compiler.savings_that_ran())
 
 
 def _size(variables: Iterable[keras.Variable]) -> int:

@@ -4,6 +4,7 @@ import bisect
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from trainer.aliases import Record
 from trainer.compilation import legality
 from trainer.compilation.plan import Plan, Savings
 from trainer.config.schema import Compile
@@ -16,6 +17,9 @@ from trainer.tuning.checking import Checker
 LARGE_LOGITS_BYTES = 128 * MB
 CHEAP_SPLITS = (2, 4)  # into so few micro-batches, a step loses less time than by recomputing
 NOT_CHUNKED = "The loss is not chunked, since the logits are needed whole or do not come straight from a projection."
+NOT_BLOCKWISE = "No attention goes block by block, since none that a rewrite takes has more queries than one block."
+NOT_RECOMPUTED = "No block is recomputed, since each reads a weight or tensor from outside, or gets no gradient."
+UNUSED = {"chunked_loss": NOT_CHUNKED, "blockwise_attention": NOT_BLOCKWISE, "recompute": NOT_RECOMPUTED}
 MIXES_ROWS = "the model or its loss mixes the rows of a batch"
 
 
@@ -75,11 +79,22 @@ class Fitting:
             more = replace(savings, **{name: value})
             is_legal = name in self._open and not legality.obstacle(replace(self._opening(savings), savings=more), here)
             savings = more if is_legal and (name != "micro_batches" or self._can_split(more)) else savings
-        if savings.chunked_loss and self.budget.trace(self._opening(savings)).needs_all_logits:
-            self._open.discard("chunked_loss")
-            self._pinned, savings = replace(self._pinned, chunked_loss=False), replace(savings, chunked_loss=False)
-            self.notes.append(NOT_CHUNKED)
-        return savings
+        return self._without_unused(savings)
+
+    def _without_unused(self, savings: Savings) -> Savings:
+        """So that the plan names no saving of which its trace makes nothing. Such a one is not tried again."""
+        doubtful = [name for name in savings.chosen() if name in UNUSED]
+        here = self._ready.situation
+        # The trace is of the first batch, and a later one may be longer than a block. Nor is it worth a side effect.
+        if not here.steady_shapes or here.hazards.side_effect:
+            doubtful = [name for name in doubtful if name != "blockwise_attention"]
+        made = self.budget.trace(self._opening(savings)).savings.chosen() if doubtful else {}
+        unused: Record = {name: False for name in doubtful if name not in made}
+        # Attention is mostly short, which is no news to one who did not ask for blocks.
+        self.notes += [UNUSED[name] for name in unused if name != "blockwise_attention" or name not in self._open]
+        self._open -= unused.keys()
+        self._pinned = replace(self._pinned, **unused)
+        return replace(savings, **unused)
 
     def _can_split(self, savings: Savings) -> bool:
         """Two rows give the same loss and gradients together as apart."""

@@ -1,7 +1,8 @@
 """Attention on tensors of [batch, position, head, depth]: whole, block by block, or on our kernel."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import keras
@@ -15,6 +16,23 @@ from trainer.compilation.rewrites.on_kernels.attention import Weighting, attend
 MASKED = -1e30
 BLOCK = 128  # queries whose scores are held at once
 
+_recorders: list[set[str]] = []
+
+
+@contextmanager
+def recording(forms: set[str]) -> Iterator[None]:
+    """Adds those that are traced meanwhile, of the forms that store no scores."""
+    _recorders.append(forms)
+    try:
+        yield
+    finally:
+        _recorders.pop()
+
+
+def _record(form: str) -> None:
+    for forms in _recorders[-1:]:
+        forms.add(form)
+
 
 def attention(target: Target, weighting: Weighting, query: tf.Tensor, key: tf.Tensor, value: tf.Tensor) -> Nest:
     """Several heads of queries may share one of keys and values. It gives `NotImplemented` for what `fits` refuses."""
@@ -24,9 +42,11 @@ def attention(target: Target, weighting: Weighting, query: tf.Tensor, key: tf.Te
         weighting = weighting._replace(mask=weighting.mask[(None,) * (4 - weighting.mask.shape.rank)])
     whole = functools.partial(_whole, target, weighting)
     if target.has_kernel_for(query):
+        _record("kernel")
         query, key, value = with_the_same_rows(query, key, value)
         return attend(query, key, value, weighting, whole)
     if target.blockwise_attention and (query.shape[1] or BLOCK + 1) > BLOCK:
+        _record("blocks")
         return _blockwise(target, weighting, *with_the_same_rows(query, key, value))
     return whole(query, key, value)
 
