@@ -133,6 +133,17 @@ def test_a_block_that_reads_a_weight_from_outside_is_not_recomputed():
     assert summary("run")["tuning"]["notes"] == [fitting.NOT_RECOMPUTED]
 
 
+def test_recomputing_works_on_replicas_that_wait_for_each_other():
+    def make():
+        return classifier(layers.BatchNormalization(synchronized=True), *(Block(False, None) for _ in range(2)))
+
+    plain, recomputed = seeded(make), seeded(make)
+    for model, more in ((plain, []), (recomputed, ["compile.recompute=true", "run_dir=run"])):
+        fit(model, *classes(16), batch_size=8, overrides=[*GRAPH, *replicas(2), *more])
+    assert_same_weights(plain, recomputed)
+    assert len(summary("run")["effective"]["recompute"]) == 2
+
+
 def test_recomputing_in_mixed_precision_changes_nothing():
     plain, recomputed = (seeded(lambda: with_blocks(regularizer=None)) for _ in range(2))
     for model, more in ((plain, []), (recomputed, ["compile.recompute=true"])):

@@ -39,15 +39,24 @@ def blocks_of(model: keras.Model, asked: bool | tuple[str, ...]) -> list[keras.L
 @contextmanager
 def applied(blocks: list[keras.Layer], in_xla: bool, recomputed: set[str]) -> Iterator[None]:
     """The names of the blocks whose backward pass really was ours are added to `recomputed`."""
+    # Asked for here, since in a replica's thread Keras would make another, in the midst of the trace.
+    seed = keras_private.global_seed_state()
     with ExitStack() as stack:
         for layer in blocks:
-            ours = functools.partial(_call, layer, layer.call, in_xla, recomputed)
+            ours = functools.partial(_call, layer, layer.call, seed, in_xla, recomputed)
             stack.enter_context(patched(layer, call=ours))
         yield
 
 
 def _call(
-    layer: keras.Layer, call: Callable, in_xla: bool, recomputed: set[str], /, *given: Nest, **named: Nest
+    layer: keras.Layer,
+    call: Callable,
+    seed: keras.Variable,
+    in_xla: bool,
+    recomputed: set[str],
+    /,
+    *given: Nest,
+    **named: Nest,
 ) -> Nest:
     if tf.executing_eagerly():
         return call(*given, **named)
@@ -55,7 +64,7 @@ def _call(
     tensors = list({id(one): one for one in tf.nest.flatten(arguments) if isinstance(one, tf.Tensor)}.values())
     weights = [one for one in layer.variables if one.trainable]  # which a frozen block with LoRA inside does not list
     # Seeds and moving statistics as they are now. The second pass reads these, and what it writes is dropped.
-    others = [*(one for one in layer.variables if not one.trainable), keras_private.global_seed_state()]
+    others = [*(one for one in layer.variables if not one.trainable), seed]
     state = [tf.convert_to_tensor(keras_private.uncast(one)) for one in others]
     mark = len(graph.get_operations())
     outputs = call(*given, **named)
