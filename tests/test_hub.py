@@ -8,6 +8,8 @@ import keras_hub
 from support import *
 
 from trainer.compilation import rewrites
+from trainer.compilation.compiler import Compiler
+from trainer.compilation.plan import Plan, Reach, Savings
 from trainer.compilation.rewrites import attention_forms
 from trainer.compilation.savings import projection
 
@@ -67,6 +69,29 @@ def test_each_family_gives_the_weights_of_its_own_fit(family, lora, form, count)
 def test_the_savings_compile_under_xla(family, lora, more):
     ran = trained(family, lora, [*FORMS["xla"], *more], dropout=family != "llama")
     assert ran["xla_reach"] == "step" and ran["chunked_loss"] and len(ran["recompute"]) == 2
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [Plan(kernels=True), *(Plan(xla_reach=one, savings=Savings(blockwise_attention=True)) for one in (None, "step"))],
+    ids=str,
+)
+def test_attention_with_capped_scores_is_rewritten(plan):
+    backbone = keras_hub.models.GemmaBackbone(**hub_models.GROUPED, head_dim=6, attention_logit_soft_cap=1.5)
+    layer, random = backbone.transformer_layers[0].attention, np.random.default_rng(0)
+    inputs = [tf.constant(random.normal(0, 1.5, (2, 21, heads, 6)), tf.float32) for heads in (4, 2, 2)]
+    mask = tf.constant(random.random((2, 21, 21)) < 0.7)
+
+    def results():
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            y = layer._compute_attention(*inputs, mask)
+        return [y, *tape.gradient(y, inputs, tf.sin(y))]
+
+    compiler = Compiler(backbone, replace(plan, rewrites=("fused_attention",)))
+    for ours, theirs in zip(compiler.entry(results, Reach.STEP)(), results(), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    assert compiler.rewritten["fused_attention"] == {layer.name} and compiler.savings_that_ran() == plan.savings
 
 
 def test_kernels_are_recomputed_and_split():

@@ -47,6 +47,12 @@ def attention_scale(attention: keras.Layer) -> float:
     return (attention.head_dim if is_by_head else attention.hidden_dim // attention.num_query_heads) ** -0.5
 
 
+def attention_cap(attention: keras.Layer) -> float | None:
+    """The soft cap on its scores, which only Gemma's may have."""
+    cap = getattr(attention, "logit_soft_cap", None)
+    return None if cap is None else float(cap)
+
+
 def attention_mask(attention: keras.Layer, arguments: dict[str, Any]) -> tf.Tensor | None:
     """That of a call of its core, with its sliding window."""
     mask = arguments.get("attention_mask")

@@ -19,7 +19,7 @@ def declines(layer: keras.Layer, target: Target) -> str | None:
     if target.in_xla and not target.blockwise_attention:
         return "XLA fuses it by itself"
     if hub_kind(layer):
-        return "it caps its scores" if getattr(layer, "logit_soft_cap", None) is not None else None
+        return None
     _, softmax, drops = keras_private.attention_parts(layer)
     is_stock = type(softmax) is keras.layers.Softmax and type(drops) is keras.layers.Dropout
     return None if is_stock and drops.noise_shape is None and drops.rate < 1 else "its softmax or dropout is its own"
@@ -41,7 +41,8 @@ def core(layer: keras.Layer, target: Target, original: Callable, *given: Nest, *
         # Keras's Softmax layer reads a mask in another way than its op does, and also clears the weights by it.
         mask = tf.cast(mask, tf.float32) > 0.5 if by_softmax_layer else tf.cast(mask, tf.bool)
     mask = mask[:, None] if mask is not None and mask.shape.rank == 3 else mask
-    weighting = Weighting(float(scale), mask, call.get("use_causal_mask", False), by_softmax_layer)
+    cap = hub_private.attention_cap(layer) if is_hub else None
+    weighting = Weighting(float(scale), mask, call.get("use_causal_mask", False), by_softmax_layer, cap=cap)
     if drops and drops.rate and call.get("training"):
         query, key, _ = inputs = attention_forms.with_the_same_rows(*inputs)
         rows, queries, heads, _ = keras.ops.shape(query)

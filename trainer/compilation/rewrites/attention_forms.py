@@ -41,7 +41,7 @@ def attention(target: Target, weighting: Weighting, query: tf.Tensor, key: tf.Te
     if weighting.mask is not None:
         weighting = weighting._replace(mask=weighting.mask[(None,) * (4 - weighting.mask.shape.rank)])
     whole = functools.partial(_whole, target, weighting)
-    if target.has_kernel_for(query):
+    if target.has_kernel_for(query) and not weighting.cap:
         _record("kernel")
         query, key, value = with_the_same_rows(query, key, value)
         return attend(query, key, value, weighting, whole)
@@ -95,12 +95,15 @@ def _weighted(
     allowed = tf.constant(True) if weighting.mask is None else weighting.mask
     if weighting.causal:
         allowed &= places[:, None] >= tf.range(keras.ops.shape(key)[2], dtype=places.dtype)
-    forward, backward = _softmax(weighting.scale)
+    scores, scale = tf.matmul(query, key, transpose_b=True), weighting.scale
+    if weighting.cap:
+        scores, scale = tf.tanh(scores * (scale / weighting.cap)), weighting.cap
+    forward, backward = _softmax(scale)
     weights = with_gradient(
         lambda scores: region(forward, target)(scores, allowed),
         lambda _, weights, grad: region(backward, target)(weights, grad, allowed),
         lambda scores: forward(scores, allowed)[0],
-        tf.matmul(query, key, transpose_b=True),
+        scores,
     )
     weights = tf.where(allowed, weights, tf.zeros([], weights.dtype)) if weighting.blind_is_zero else weights
     return (weighting.dropped.plain(weights) if weighting.dropped else weights) @ value

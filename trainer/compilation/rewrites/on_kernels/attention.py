@@ -19,10 +19,11 @@ class Weighting(NamedTuple):
     causal: bool = False
     blind_is_zero: bool = False  # a query that may see no key attends to none, and not to all alike
     dropped: Dropped | None = None
+    cap: float | None = None  # scaled scores become `cap * tanh(score / cap)`, which the kernel cannot do
 
 
 def attend(query: tf.Tensor, key: tf.Tensor, value: tf.Tensor, weighting: Weighting, plain: Callable) -> tf.Tensor:
-    scale, mask, causal, blind_is_zero, dropped = weighting
+    scale, mask, causal, blind_is_zero, dropped, _ = weighting
     if mask is not None:
         mask = tf.broadcast_to(mask, [*keras.ops.shape(mask)[:3], keras.ops.shape(key)[1]])
     rest, settings = (mask, scale, *Dropped.as_inputs(dropped)), {"causal": causal, "blind_is_zero": blind_is_zero}
