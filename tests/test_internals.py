@@ -1,15 +1,17 @@
 """trainer/internals is the only place that reaches into other libraries. These fail when that ground shifts."""
 
+import importlib
 import inspect
 
 import keras
+import keras_hub
 import pytest
 import tensorflow as tf
 from keras import layers
 from support import *
 
 from trainer.compilation.rewrites import attention
-from trainer.internals import keras_private, tf_private
+from trainer.internals import hub_private, keras_private, tf_private
 from trainer.internals.patching import patched
 
 
@@ -76,6 +78,133 @@ def test_grouped_attention_notes_whether_its_scores_are_wanted(asked):
     layer = layers.GroupQueryAttention(2, 2, 1)
     layer(tf.ones([1, 3, 4]), tf.ones([1, 3, 4]), return_attention_scores=asked)
     assert keras_private.wants_attention_scores(layer, {}) == asked
+
+
+def test_what_attention_and_a_dense_layer_keep_to_themselves():
+    for layer in (layers.MultiHeadAttention(2, 4, dropout=0.25), layers.GroupQueryAttention(4, 2, 1, dropout=0.25)):
+        layer.build((1, 3, 6), (1, 3, 6))
+        scale, softmax, dropout = keras_private.attention_parts(layer)
+        assert (scale, type(softmax), type(dropout), dropout.rate) == (0.5, layers.Softmax, layers.Dropout, 0.25)
+    for layer in (layers.Dense(2), layers.EinsumDense("ab,bc->ac", 2)):
+        layer.build((1, 3))
+        kernel = layer.kernel
+        layer.enable_lora(1)
+        assert keras_private.own_kernel(layer) is kernel is not layer.kernel
+
+
+def test_a_seed_is_the_one_that_keras_would_draw_with():
+    ours = tf.random.stateless_uniform([3], keras_private.next_seed(keras.random.SeedGenerator(5)))
+    np.testing.assert_array_equal(ours, keras.random.uniform([3], seed=keras.random.SeedGenerator(5)))
+
+
+def test_keras_s_ops_end_in_the_functions_that_are_hooked():
+    x, ops, nn, numpy = tf.ones([1, 2, 2, 2]), keras.ops, keras_private.backend_nn, keras_private.backend_numpy
+    for module, name, call in (
+        (nn, "dot_product_attention", lambda: ops.dot_product_attention(x, x, x)),
+        (nn, "gelu", lambda: keras.activations.gelu(x)),
+        (nn, "silu", lambda: ops.swish(x)),
+        (numpy, "einsum", lambda: ops.einsum("abcd->a", x)),
+        (numpy, "matmul", lambda: ops.matmul(x, x)),
+        (numpy, "argmax", lambda: ops.argmax(x)),
+    ):
+        with patched(module, **{name: lambda *_, **__: "ours"}):
+            assert call() == "ours", name
+
+
+def test_a_mask_is_where_keras_s_layers_put_and_find_it():
+    mask = keras_private.mask_of(layers.Embedding(3, 1, mask_zero=True)(tf.constant([[1, 0]])))
+    keras_private.set_mask(x := tf.constant([[[2.0], [4.0]]]), mask)
+    assert (mask.numpy().tolist(), layers.GlobalAveragePooling1D()(x).numpy().item()) == ([[True, False]], 2)
+
+
+def test_a_call_s_scopes_can_be_entered_again():
+    class Noting(layers.Layer):
+        def build(self, shape):
+            self.weight, self.dropout = self.add_weight(()), layers.Dropout(0.5)
+
+        def call(self, x):
+            self.scopes = keras_private.call_scopes()
+            return x
+
+        def state(self):
+            drops = not self.dropout(tf.ones(64)).numpy().all()
+            return drops, self.weight.value.dtype, keras_private.uncast(self.weight).dtype
+
+    layer = Noting(dtype="mixed_bfloat16")
+    layer(tf.ones(1), training=True)
+    with layer.scopes():
+        assert layer.state() == (True, tf.bfloat16, tf.float32)
+    assert layer.state() == (False, tf.float32, tf.float32)
+
+
+def hub_class(name):
+    module, _, kind = name.rpartition(".")
+    return getattr(importlib.import_module(f"keras_hub.src.{module}"), kind)
+
+
+@pytest.mark.parametrize("name", [hub_private.ROTARY, *hub_private.ATTENTIONS, *hub_private.RMS_NORMS])
+def test_keras_hub_has_each_class_where_it_is_looked_for(name):
+    assert hub_private.name_of(hub_class(name)) == name
+
+
+@pytest.mark.parametrize("name", hub_private.RMS_NORMS)
+def test_what_each_rms_norm_adds_to_its_scale(name):
+    layer = hub_class(name)()
+    layer.build((1, 4))
+    layer.scale.assign(tf.fill([4], 2.0))
+    np.testing.assert_allclose(layer(tf.ones([1, 4])), 2 + hub_private.scale_offset(layer), rtol=1e-4)
+
+
+def test_a_rotation_is_given_its_cosines_and_sines():
+    layer = keras_hub.layers.RotaryEmbedding()
+    with patched(layer, **{hub_private.ROTATION: lambda x, cos, sin: tf.concat([cos, sin], -1)}):
+        tables = layer(tf.zeros([1, 2, 1, 2]))
+    np.testing.assert_allclose(tables[0, 1, 0], np.repeat([np.cos(1), np.sin(1)], 2), rtol=1e-5)
+
+
+def test_gpt_2_s_activation_is_known_by_its_name():
+    activation = keras_hub.models.GPT2Backbone(5, 1, 1, 2, 2).transformer_layers[0].activation
+    x = tf.range(-2.0, 3.0)
+    assert hub_private.is_gelu_by_tanh(activation)
+    np.testing.assert_allclose(activation(x), tf.nn.gelu(x, approximate=True), rtol=1e-6)
+
+
+WINDOW = {"use_sliding_window_attention": True, "sliding_window_size": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        (hub_private.ATTENTIONS[0], {}),
+        (hub_private.ATTENTIONS[1], WINDOW),
+        (hub_private.ATTENTIONS[2], {"head_dim": 3, "logit_soft_cap": 0.5, **WINDOW}),
+        (hub_private.ATTENTIONS[2], {"head_dim": 3, "query_head_dim_normalize": False}),
+    ],
+    ids=["llama", "qwen", "gemma 2", "gemma"],
+)
+def test_keras_hub_s_attention_follows_from_what_is_read_of_it(name, options):
+    layer = hub_class(name)(num_query_heads=2, num_key_value_heads=2, **options)
+    layer.build((1, 5, 8))
+    depth, causal = options.get("head_dim", 4), tf.constant(np.tri(5, dtype=bool)[None])
+    query, key, value = tf.unstack(tf.random.stateless_normal([3, 1, 5, 2, depth], [0, 0]))
+    scores = tf.einsum("bqhd,bkhd->bhqk", query, key) * hub_private.attention_scale(layer)
+    if cap := hub_private.attention_cap(layer):
+        scores = cap * tf.tanh(scores / cap)
+    allowed = hub_private.attention_mask(layer, {"attention_mask": causal})
+    expected = tf.einsum("bhqk,bkhd->bqhd", tf.nn.softmax(tf.where(allowed, scores, -1e9)), value)
+    core = getattr(layer, keras_private.ATTENTION_CORE)
+    np.testing.assert_allclose(core(query, key, value, attention_mask=causal), expected, atol=1e-5)
+    assert list(inspect.signature(core).parameters)[3:] in (
+        ["attention_mask"],
+        ["attention_mask", "cache_update_index"],
+        ["attention_mask", "training", "cache_update_index"],
+    )
+
+
+def test_gemma_s_attention_keeps_its_dropout_where_it_is_looked_for():
+    layer = hub_class(hub_private.ATTENTIONS[2])(3, 2, 2, dropout=0.25)
+    layer.build((1, 5, 8))
+    assert layer.dropout_layer.rate == 0.25
 
 
 def test_tensorflow_s_state():
