@@ -9,7 +9,7 @@ from trainer.compilation import operations, space
 from trainer.compilation.plan import Plan, Savings
 from trainer.compilation.rewrites import attention_forms
 from trainer.compilation.savings import projection
-from trainer.engine import footprint
+from trainer.engine import footprint, gradient_sample
 from trainer.errors import BadInput
 from trainer.tuning import budget, fitting
 
@@ -158,6 +158,20 @@ def test_micro_batches_draw_the_masks_of_the_whole_batch(mode, count):
         return language_model(middle=[layers.Dropout(0.4)])
 
     assert_like_keras(make, sequences, [*mode, f"compile.micro_batches={count}"])
+
+
+def test_a_gradient_in_slices_is_sampled_as_if_it_were_whole():
+    values, table = (
+        np.random.default_rng(0).normal(size=(4, 2, 3)).astype("float32"),
+        keras.Variable("zeros", (5, 2, 3)),
+    )
+    slices, sample = (
+        tf.IndexedSlices(tf.constant(values), tf.constant([4, 1, 4, 0]), tf.constant([5, 2, 3])),
+        gradient_sample.variable(2),
+    )
+    gradient_sample.record(sample, tf.zeros([]), [slices, tf.convert_to_tensor(slices)], [table, table])
+    assert np.count_nonzero(sample.numpy()[1]) > 20
+    np.testing.assert_allclose(*sample.numpy()[1:], rtol=1e-6)
 
 
 class Centred(layers.Layer):

@@ -72,7 +72,7 @@ class OwnStep(Step):
         loss = tf.add_n(losses_in(logs) or [tf.zeros([])])
         if not tf.executing_eagerly():
             gradients = [applied.get(id(weight)) for weight in self.model.trainable_weights]
-            gradient_sample.record(self.state.gradient_sample, loss, gradients)
+            gradient_sample.record(self.state.gradient_sample, loss, gradients, self.model.trainable_weights)
         return self.update.count(tf.math.is_finite(loss) & (True if all_hold is None else all_hold))
 
 

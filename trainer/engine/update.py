@@ -64,7 +64,7 @@ class Update:
             and not state.groups()["other"]
             and self._table_bytes(gradients) <= LARGEST_SELECTED_TABLES_BYTES
         ):
-            gradient_sample.record(state.gradient_sample, loss, gradients)
+            gradient_sample.record(state.gradient_sample, loss, gradients, state.model.trainable_weights)
             self._apply_and_select(good, gradients, statistics)
         else:
             self._apply_in_a_branch(good, loss, gradients, statistics)
@@ -101,7 +101,7 @@ class Update:
                 settled.assign(value)
 
         def skip() -> None:
-            gradient_sample.record(state.gradient_sample, loss, gradients)
+            gradient_sample.record(state.gradient_sample, loss, gradients, state.model.trainable_weights)
             self._restore_statistics()
 
         self._either(good, apply, skip)

@@ -9,14 +9,11 @@ import tensorflow as tf
 from trainer.aliases import Batch
 from trainer.compilation import precision
 from trainer.compilation.plan import Plan
-from trainer.data.batches import map_present
 from trainer.devices import freed_memory
-from trainer.engine import slices
 from trainer.engine.prepared import Prepared
 from trainer.engine.program import Program, Reader
 from trainer.engine.update import MAX_SKIPS_IN_A_ROW
 from trainer.engine.variables import preserved
-from trainer.internals.patching import patched
 from trainer.tuning.trials import Trial, Verdict
 
 # Of the relative error. Rounding flips some ReLUs and maxima, so gradients differ by far more than one rounding does.
@@ -67,9 +64,7 @@ class Checker:
 
         def results(plan: Plan) -> np.ndarray:
             state = session.state
-            # Micro-batches give an embedding's gradient whole, and its slices would be sampled in another way.
-            whole = patched(slices, summed=lambda gradient, *_: map_present(tf.convert_to_tensor, gradient))
-            with session.aside(), session.replicas.on(0), whole:
+            with session.aside(), session.replicas.on(0):
                 state.skipped_in_a_row.assign(MAX_SKIPS_IN_A_ROW)
                 state.loss_scale.assign(LOSS_SCALE)
                 session.lone_step(plan, self._feed, steady_shapes=False)(batch)
