@@ -1,5 +1,6 @@
 """Whether a plan can run. Each rule gives its cause and the way round. Nothing here loads TensorFlow."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from trainer.compilation.plan import Plan, Precision, Reach
@@ -44,7 +45,7 @@ class Situation:
     flops_per_step: float
     forward_bytes: int  # of all results in a replica's forward pass
     logits_bytes: int  # that its largest sparse cross-entropy reads
-    micro_batch_obstacle: str | None
+    micro_batch_obstacle: Callable[[], str | None]  # which walks the graph, and is seldom needed
     attends: bool
     has_blocks: bool  # to recompute
     convolves: bool
@@ -97,6 +98,7 @@ def obstacle(plan: Plan, here: Situation) -> str | None:
     """Why this plan cannot run here, and the way round, if that is known without trying."""
     several = here.replicas > 1
     seed = next((one for one in dropped(plan, here) if one in here.hazards.lost_seeds), None)
+    against_splitting = plan.savings.micro_batches > 1 and here.micro_batch_obstacle()
     rules: list[tuple[object, str | None]] = [
         (
             plan.loop_in_xla and (several or here.accumulation * plan.savings.micro_batches > 1 or not here.resident),
@@ -117,8 +119,8 @@ def obstacle(plan: Plan, here: Situation) -> str | None:
             f"compile.recompute would repeat {here.hazards.side_effect}. Leave it out.",
         ),
         (
-            plan.savings.micro_batches > 1 and here.micro_batch_obstacle,
-            f"compile.micro_batches would change the result, since {here.micro_batch_obstacle}. Leave it out.",
+            against_splitting,
+            f"compile.micro_batches would change the result, since {against_splitting}. Leave it out.",
         ),
         (
             here.own_step and several and plan.jit_compile,

@@ -26,6 +26,11 @@ def wants_kernels(config: Compile, device: str) -> bool:
     return device == "CPU" and bool(config.kernels or (is_open and not config.run_eagerly))
 
 
+def is_large(config: Compile, here: Situation) -> bool:
+    """Then one step of the model as it is written would set the run's peak, and cost more than a check."""
+    return here.device == "CPU" and config.measure and here.forward_bytes >= LARGE_FORWARD_BYTES
+
+
 class PlanSpace:
     """The plans that a config allows for one model in one situation. With every choice pinned, there is one."""
 
@@ -100,11 +105,12 @@ class PlanSpace:
         plans = (self._plan(*pair, kernels=True) for pair in itertools.product(reaches, precisions))
         return [plan for plan in plans if plan.kernels]
 
+    @functools.cached_property
     def _one_for_each_reach_and_precision(self) -> list[Plan]:
         return [self._plan(*pair) for pair in itertools.product(self._reaches, self._precisions)]
 
     def every(self) -> list[Plan]:
-        plans = self._one_for_each_reach_and_precision()
+        plans = self._one_for_each_reach_and_precision
         plain = [replace(plan, rewrites=()) for plan in plans] if self._rewrites_are_open else []
         return list(dict.fromkeys(plans + plain + self._with_kernels))
 
@@ -122,7 +128,7 @@ class PlanSpace:
 
     def first_round(self) -> list[Plan]:
         """The guess, then one plan for each other reach and precision. Raises if none can run."""
-        if not (possible := self._unmeasured(self._one_for_each_reach_and_precision())):
+        if not (possible := self._unmeasured(self._one_for_each_reach_and_precision)):
             raise BadInput(next(filter(None, (legality.obstacle(plan, self.situation) for plan in self.every()))))
         return guessing.likely_first(possible, self.situation, self._precisions)
 
@@ -137,20 +143,17 @@ class PlanSpace:
         plans = self._unmeasured(self.every()) if self.first_round() else []
         return sorted(plans, key=lambda plan: (bool(plan.rewrites), plan.xla_reach != like_keras, plan.complexity))
 
-    @property
-    def is_large(self) -> bool:
-        """Then one step of the model as it is written would set the run's peak, and cost more than a check."""
-        return self.device == "CPU" and self.config.measure and self.situation.forward_bytes >= LARGE_FORWARD_BYTES
-
     def leanest(self) -> list[Plan]:
-        """The graphs with rewrites, for a large step to start on. The one with kernels comes first."""
-        plans = [*self._with_kernels, *self._one_for_each_reach_and_precision()]
+        """The graphs with rewrites, if the step is large and so should start on one. That with kernels comes first."""
+        if not is_large(self.config, self.situation):
+            return []
+        plans = [*self._with_kernels, *self._one_for_each_reach_and_precision]
         own = [plan for plan in plans if plan.precision == self._precisions[0] and not self.ruled_out(plan)]
         return [plan for plan in own if plan.rewrites and not plan.jit_compile]
 
     def challengers(self, leader: Plan) -> list[Plan]:
         """In the order in which they are worth trying. A run that can pay for one has proved to be long."""
-        possible = self._unmeasured(self._one_for_each_reach_and_precision())
+        possible = self._unmeasured(self._one_for_each_reach_and_precision)
         likely = guessing.likely_first(possible, replace(self.situation, steps=sys.maxsize), self._precisions)
         # A graph has had its turn, as the plan that the run started on.
         likely.sort(key=lambda plan: not plan.jit_compile)

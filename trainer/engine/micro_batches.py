@@ -15,9 +15,11 @@ from trainer.engine.state import State
 from trainer.internals import keras_private
 
 
-def obstacle(state: State) -> str | None:
+def obstacle(state: State, dense: bool) -> str | None:
     """Why micro-batches would give another result, as far as the traced step shows."""
     layers = keras_private.layers_of(state.model)
+    if not dense:
+        return "the batch is not all dense numbers"
     if state.own_step:
         return "the model has its own train_step"
     if effect := state.probe.hazards.side_effect:

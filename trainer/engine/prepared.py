@@ -86,7 +86,7 @@ class Prepared:
             flops_per_step=self.flops_per_example * feed.batch_rows,
             forward_bytes=int(session.probe.forward_bytes * own_share),
             logits_bytes=int(session.probe.logits_bytes * own_share),
-            micro_batch_obstacle=micro_batches.obstacle(state) if dense else "the batch is not all dense numbers",
+            micro_batch_obstacle=functools.cache(lambda: micro_batches.obstacle(state, dense)),
             attends=any(map(rewrites.attends, layers)),
             has_blocks=bool(recompute.blocks_of(model, True)),
             convolves=session.probe.convolves,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from trainer.aliases import Record
-from trainer.compilation import legality
+from trainer.compilation import legality, space
 from trainer.compilation.plan import Plan, Savings
 from trainer.config.schema import Compile
 from trainer.data.batches import first_rows, rows_of
@@ -27,7 +27,8 @@ class Fitting:
     """`opening` gives the plan that a run with some savings would start on."""
 
     def __init__(self, config: Compile, ready: Prepared, opening: Callable[[Savings], Plan]) -> None:
-        self._config, self._ready, self._opening = config, ready, opening
+        self._ready, self._opening = ready, opening
+        self.is_large = space.is_large(config, ready.situation)
         self.budget = Budget(ready, config.memory_limit_mb)
         self.notes: list[str] = []
         self._pinned = Savings.of(vars(config))
@@ -58,9 +59,8 @@ class Fitting:
         here = self._ready.situation
         if resumed:
             yield resumed
-        is_large = self._ready.plans(self._config).is_large
         has_large_logits = here.logits_bytes >= LARGE_LOGITS_BYTES and here.device == "CPU"
-        yield Savings(chunked_loss=has_large_logits, blockwise_attention=is_large)
+        yield Savings(chunked_loss=has_large_logits, blockwise_attention=self.is_large)
         yield (lean := Savings(chunked_loss=bool(here.logits_bytes), blockwise_attention=True))
         yield from (replace(lean, micro_batches=count) for count in CHEAP_SPLITS)
         # The last has a row in each.

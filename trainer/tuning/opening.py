@@ -2,6 +2,7 @@
 
 import functools
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import tensorflow as tf
@@ -21,19 +22,21 @@ from trainer.tuning.layer_check import check_layers
 from trainer.tuning.standings import Standings
 from trainer.tuning.trials import Trial, Verdict
 
+type Opening = tuple[Standings, dict[Plan, str]]  # with the plans to start on, in order, and how each was come by
+
 
 def open_standings(config: Config, ready: Prepared, resumed: Record | None, will_train: bool) -> Standings:
     """`resumed` is the plan in a checkpoint of the same config."""
-    fitting, here = fitting_for(config, ready, resumed), ready.situation
+    (fitting, opened), here = _fitting(config, ready, resumed), ready.situation
     # Running out of a GPU's memory in the first real step would lose its batch. Workers could not all step down.
     is_alone = ready.session.devices.workers == 1
     rehearses = fitting.is_tight and here.device != "CPU" and is_alone and not here.hazards.side_effect
     ran_out: list[str] = []
     for savings in fitting.choices(Savings.of(resumed.get("savings", {})) if resumed else None):
-        standings, candidates = _open(config, ready, savings, resumed)
+        standings, candidates = opened(savings)
         standings.notes += [*fitting.notes, *(f"The device ran out of memory under: {plan}." for plan in ran_out)]
         standings.fewest_savings, first = fitting.tried[0], next(iter(candidates))
-        if fitting.is_tight or ready.plans(config.compile).is_large:
+        if fitting.is_tight or fitting.is_large:
             standings.budget = fitting.budget
         standings.is_scarce = fitting.is_tight and fitting.budget.is_scarce_for(first)
         freed_memory.set_scarce(standings.is_scarce)
@@ -45,21 +48,16 @@ def open_standings(config: Config, ready: Prepared, resumed: Record | None, will
     raise MemoryError
 
 
-def fitting_for(config: Config, ready: Prepared, resumed: Record | None = None) -> Fitting:
-    @functools.cache
-    def first(savings: Savings) -> Plan:
-        return next(iter(_open(config, ready, savings, resumed)[1]))
-
-    return Fitting(config.compile, ready, first)
+def _fitting(config: Config, ready: Prepared, resumed: Record | None) -> tuple[Fitting, Callable[[Savings], Opening]]:
+    """With the openings that it goes by, so that a run starts on the very plan that was estimated."""
+    opened = functools.cache(functools.partial(_open, config, ready, resumed))
+    return Fitting(config.compile, ready, lambda savings: next(iter(opened(savings)[1]))), opened
 
 
-def _open(
-    config: Config, ready: Prepared, savings: Savings, resumed: Record | None
-) -> tuple[Standings, dict[Plan, str]]:
-    """With the plans to start on, in order, and how each was come by."""
+def _open(config: Config, ready: Prepared, resumed: Record | None, savings: Savings) -> Opening:
     space = ready.plans(config.compile, savings)
     cheapest, side_effect = space.cheapest_to_start(), ready.situation.hazards.side_effect
-    lean = space.leanest() if space.is_large and not (side_effect or config.deterministic) else []
+    lean = [] if side_effect or config.deterministic else space.leanest()
     awaited = next((plan for plan in lean if _waits_for_kernels(ready, plan)), None)
     cheapest = list(dict.fromkeys(plan for plan in [*lean, *cheapest] if plan != awaited))
     weights, flops = ready.situation.weights, ready.situation.flops_per_step
@@ -144,9 +142,9 @@ def likely_plan(config: Config, ready: Prepared) -> tuple[Plan, str]:
         return plan, "remembered"
     if ready.situation.hazards.side_effect:
         return space.cheapest_to_start()[0], "guessed"
-    return next(iter(space.leanest() * space.is_large), space.guess()), "guessed"
+    return next(iter(space.leanest()), space.guess()), "guessed"
 
 
 def plans_that_fit(config: Config, ready: Prepared) -> PlanSpace:
     """With the savings of memory that a run would make."""
-    return ready.plans(config.compile, next(fitting_for(config, ready).choices()))
+    return ready.plans(config.compile, next(_fitting(config, ready, None)[0].choices()))
