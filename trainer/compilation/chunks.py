@@ -34,12 +34,12 @@ def over_chunks(
 ) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
     """`turn` gives results of these `dtypes` by row along `axis`, which are joined, and terms, which are summed."""
     count = at_least_one(ceil_div(rows, most_rows))
+    size = ceil_div(rows, count)
     # Beside a GPU, TensorFlow does its int32 arithmetic on the host.
-    size, end = tf.cast(ceil_div(rows, count), tf.int64), tf.cast(rows, tf.int64)
-    first = tf.range(ceil_div(rows, count), dtype=tf.int64)
+    stride, end, first = tf.cast(size, tf.int64), tf.cast(rows, tf.int64), tf.range(size, dtype=tf.int64)
 
     def body(index: tf.Tensor, lists: list[tf.TensorArray], sums: list[tf.Tensor]) -> tuple:
-        places = first + tf.cast(index, tf.int64) * size
+        places = first + tf.cast(index, tf.int64) * stride
         by_row, terms = turn(Chunk(tf.minimum(places, end - 1), places < end))
         lists = [own.write(index, keras.ops.moveaxis(one, axis, 0)) for own, one in zip(lists, by_row, strict=True)]
         pairs = zip(sums, terms, strict=True)
@@ -51,7 +51,7 @@ def over_chunks(
 
     def joined(chunks: tf.TensorArray) -> tf.Tensor:
         stacked = chunks.stack()
-        flat = tf.reshape(stacked, [count * ceil_div(rows, count), *keras.ops.shape(stacked)[2:]])
+        flat = tf.reshape(stacked, [count * size, *keras.ops.shape(stacked)[2:]])
         return keras.ops.moveaxis(flat[:rows], 0, axis)
 
     # Sums of 16 bits would lose the later terms.

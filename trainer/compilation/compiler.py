@@ -15,7 +15,7 @@ from trainer.aliases import Nest
 from trainer.compilation import blockers, control_flow, draws, executor, operations, precision, rewrites
 from trainer.compilation.plan import Plan, Reach, Savings
 from trainer.compilation.rewrites import attention_forms
-from trainer.compilation.rewrites.base import AsWritten
+from trainer.compilation.rewrites.base import AsWritten, targets_of
 from trainer.compilation.rewrites.on_kernels import loss, shortcuts, sums
 from trainer.compilation.savings import chunked_loss, recompute
 from trainer.devices import HOST, Devices, cudnn
@@ -97,8 +97,7 @@ class Compiler:
     def _enter_savings(self, stack: ExitStack, heads: list[keras.Layer]) -> None:
         savings, target = self.plan.savings, self.target
         if heads:
-            exact, in_float32 = set(map(id, self._float32_layers())), replace(target, bfloat16_products=False)
-            targets = [in_float32 if id(layer) in exact else target for layer in heads]
+            targets = targets_of(heads, target, self._float32_layers())
             stack.enter_context(chunked_loss.applied(heads, targets, self.chunked_logits))
         if savings.blockwise_attention:
             stack.enter_context(attention_forms.recording(self._blockwise_forms))

@@ -5,7 +5,7 @@ which takes longer than the rest of a transformer's step.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -36,6 +36,18 @@ class Window(NamedTuple):
 
 
 micro_batch = ContextVar[Window | None]("micro_batch", default=None)  # that is being traced
+
+
+def dropout_mask(shape: Sequence[Rows], seed: tf.Tensor, kept: Callable[..., tf.Tensor]) -> tf.Tensor:
+    """From `kept(key, counter, count)`, which is flat. A micro-batch gets its own rows of the whole batch's mask."""
+    key, counter = tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed)
+    size = math.prod(one if isinstance(one, int) else tf.cast(one, tf.int64) for one in shape)
+    if (window := micro_batch.get()) is None:
+        return tf.reshape(kept(key, counter, size), shape)
+    # Each count of the generator gives four draws.
+    before = size // tf.maximum(tf.cast(window.rows, tf.int64), 1) * tf.cast(window.first_row, tf.int64)
+    later = tf.bitcast(tf.bitcast(counter, tf.int64) + tf.stack([before // 4, tf.zeros_like(before)]), tf.uint64)
+    return tf.reshape(tf.slice(kept(key, later, size + 3), [before % 4], tf.cast([size], tf.int64)), shape)
 
 
 def _halves(wide: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

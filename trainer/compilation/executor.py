@@ -6,18 +6,18 @@ It gets no help from Grappler or oneDNN inside a loop, leaves no op in a profile
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from trainer.compilation.operations import LOOPS, walk
+from trainer.aliases import Nest
+from trainer.compilation.operations import LOOPS, PRODUCTS, walk
 from trainer.compilation.rewrites.on_kernels.shapes import LIKELY_SIZE
 from trainer.devices import hardware
 from trainer.kernels import bridge
 
 MOST_CORES = 4  # with more, small ops gain by running side by side
 MOST_BYTES = 512 * 2**20  # of all that the kernels of a step give
-PRODUCTS = ("MatMul", "Conv2D", "Conv3D", "Depthwise", "Einsum")  # of TensorFlow's own, which oneDNN would replace
 CANNOT_RUN = ("Switch", "RefSwitch", "Enter", "Collective", "Iterator")
 CHECKS = ("Assert", "CheckNumerics")  # whose error would not say where the user wrote them
 
@@ -36,16 +36,18 @@ def suits_one_thread(graph: tf.Graph) -> bool:
 
 def either(condition: tf.Tensor, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
     """A `tf.cond` that suits one thread, as two loops of one turn or none."""
-    _once_if(condition, then)
-    _once_if(~condition, otherwise)
+    once_if(condition, then)
+    once_if(~condition, otherwise)
 
 
-def _once_if(condition: tf.Tensor, branch: Callable[[], None]) -> None:
-    def turn(_: tf.Tensor) -> list[tf.Tensor]:
-        branch()
-        return [tf.constant(False)]
+def once_if(condition: tf.Tensor, branch: Callable[..., Sequence[tf.Tensor] | None], *values: tf.Tensor) -> Nest:
+    """`branch(*values)` if the condition holds, and else the `values`. A `tf.cond` would not suit one thread."""
 
-    tf.while_loop(lambda is_due: is_due, turn, [condition], parallel_iterations=1)
+    def turn(_: tf.Tensor, *given: tf.Tensor) -> list[tf.Tensor]:
+        results = branch(*given) or ()
+        return [tf.constant(False), *results]
+
+    return tf.while_loop(lambda is_due, *_: is_due, turn, [condition, *values], parallel_iterations=1)[1:]
 
 
 def _needs_the_usual(op: tf.Operation) -> bool:
@@ -53,4 +55,5 @@ def _needs_the_usual(op: tf.Operation) -> bool:
         return False
     # A branch or a call would block its thread until another has run it, and there may be none left.
     calls = any(value.HasField("func") or value.list.func for value in op.node_def.attr.values())
+    # TensorFlow's own products, and their gradients, are what oneDNN would replace.
     return calls or op.type.startswith(CANNOT_RUN + CHECKS) or any(product in op.type for product in PRODUCTS)

@@ -7,11 +7,10 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from trainer.compilation.hazards import is_gradient
-from trainer.compilation.operations import LOOPS, Found, walk
+from trainer.compilation.operations import LOOPS, PRODUCTS, Found, walk
 
 # The usual estimate of a step: the forward pass, and twice that for the gradients of inputs and weights.
 PASSES_PER_STEP = 3
-PRODUCTS = ("MatMul", "BatchMatMulV2", "BatchMatMulV3", "Conv2D", "Conv3D", "DepthwiseConv2dNative", "Einsum")
 
 Counts = Counter[str]
 

@@ -14,7 +14,6 @@ from trainer.internals import tf_private
 VIEWS = ("Reshape", "Identity", "StopGradient", "ExpandDims", "Squeeze", "EnsureShape", "Bitcast", "PreventGradient")
 PAIRWISE_VIEWS = ("IdentityN", "XlaOptimizationBarrier")
 HELD_ALREADY = ("Placeholder", "Const", "ReadVariableOp")
-PARTS = ("weights", "optimizer", "activations")
 STORING = ("TensorListPushBack", "TensorListSetItem")
 
 
@@ -25,8 +24,11 @@ class Footprint(NamedTuple):
     optimizer: int
     activations: int  # with the gradients, at the step's fullest
 
+    def by_name(self) -> dict[str, int]:
+        return self._asdict()
+
     def __str__(self) -> str:
-        return ", ".join(f"{name} {size / 2**20:,.0f} MB" for name, size in zip(PARTS, self, strict=True))
+        return ", ".join(f"{name} {size / 2**20:,.0f} MB" for name, size in self.by_name().items())
 
 
 def size_of(tensor: tf.Tensor | tf.Variable) -> int:

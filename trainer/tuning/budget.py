@@ -22,7 +22,8 @@ MB = 2**20
 # Ops run side by side and take scratch memory, and an allocator leaves gaps.
 SLACK = 1.2
 # What the host needs to compile and run a plan, besides its tensors.
-GRAPH_BYTES, GRAPH_BYTES_PER_WEIGHT, KERNELS_BYTES = 150 * MB, 2.5 * MB, 50 * MB
+GRAPH_BYTES, GRAPH_BYTES_PER_WEIGHT = 150 * MB, 2.5 * MB
+KERNELS_BYTES = 50 * MB  # of loading them, on top of the graph
 XLA_BYTES = 450 * MB  # the most that one plan with XLA added, on the benchmark's large models
 
 
@@ -84,7 +85,7 @@ class Budget:
 
     def in_megabytes(self, plan: Plan) -> dict[str, int]:
         """One replica's parts, and `total` for the fullest device, which on a CPU is the whole process."""
-        parts = dict(zip(footprint.PARTS, self.trace(plan).footprint, strict=True)) | {"total": self.needed(plan)}
+        parts = self.trace(plan).footprint.by_name() | {"total": self.needed(plan)}
         return {name: round(size / MB) for name, size in parts.items()}
 
     def _needed(self, activations: float, compiling: int) -> float:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from trainer.aliases import Record
 from trainer.compilation.plan import Plan, Savings
-from trainer.tuning.budget import MB, XLA_BYTES, Budget
+from trainer.tuning.budget import KERNELS_BYTES, MB, XLA_BYTES, Budget
 from trainer.tuning.duel import Duel
 from trainer.tuning.trials import Trial, Verdict
 
@@ -14,7 +14,7 @@ BUDGET_SHARE = 0.1  # of the time that has passed
 MEMORY_SHARE = 0.2  # of the peak without tuning
 LARGE = 1500 * 2**20  # a peak below which loading XLA is over that share
 XLA_LOADING_BYTES, XLA_BYTES_PER_WEIGHT = 150 * 2**20, 3 * 2**20  # what the first adds to a small model
-KERNELS_BYTES = 100 * 2**20  # that loading LLVM and a plan with kernels add
+KERNELS_TRIAL_BYTES = KERNELS_BYTES + 50 * MB  # with the trial's own graph, beside the leader's
 TINY_STEP_FLOPS = 1e8  # below which starting each op costs so much that XLA's one program is likely to win
 # Shares of a step in our kernels. XLA then has little left to speed up, or next to nothing.
 MOSTLY_KERNELS, NEARLY_ALL_KERNELS = 0.6, 0.8
@@ -65,7 +65,7 @@ class Standings:
 
     def _has_room_for_xla(self) -> bool:
         first_rise = min(XLA_LOADING_BYTES + self.weights * XLA_BYTES_PER_WEIGHT, XLA_BYTES)
-        return self.peaks[-1] + first_rise + KERNELS_BYTES <= (1 + MEMORY_SHARE) * self.peaks[0]
+        return self.peaks[-1] + first_rise + KERNELS_TRIAL_BYTES <= (1 + MEMORY_SHARE) * self.peaks[0]
 
     def _is_unpromising(self, plan: Plan, kernel_share: float) -> bool:
         """Whether it needs XLA, for which there is no room, while kernels take this much of the leader's step."""

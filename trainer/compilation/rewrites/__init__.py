@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import keras
 
@@ -23,7 +23,7 @@ from trainer.compilation.rewrites import (
     resampling,
     rotary,
 )
-from trainer.compilation.rewrites.base import Rewrite, Target, changed_by_subclass, is_plain
+from trainer.compilation.rewrites.base import Rewrite, Target, changed_by_subclass, is_plain, targets_of
 from trainer.internals import keras_private
 from trainer.internals.patching import patched
 
@@ -121,18 +121,13 @@ def substitutes(
     model: keras.Model, names: tuple[str, ...], target: Target, exact: Iterable[keras.Layer]
 ) -> list[Substitute]:
     """The `exact` layers keep float32 products."""
-    kept, in_float32 = set(map(id, exact)), replace(target, bfloat16_products=False)
     # Blockwise attention is a form of these two, which a plan has whether or not it names them.
     names += (attention.REWRITE.name, keras_ops.REWRITE.name) * target.blockwise_attention
     matches = [one for one in survey(model, target) if one.rewrite.name in names and not one.declined] if names else []
+    targets = targets_of((one.layer for one in matches), target, exact)
     return [
-        Substitute(
-            match.rewrite,
-            match.layer,
-            in_float32 if id(match.layer) in kept else target,
-            getattr(match.layer, match.rewrite.method),
-        )
-        for match in matches
+        Substitute(one.rewrite, one.layer, own, getattr(one.layer, one.rewrite.method))
+        for one, own in zip(matches, targets, strict=True)
     ]
 
 

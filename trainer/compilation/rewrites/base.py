@@ -3,8 +3,8 @@
 import functools
 import inspect
 import types
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import keras
@@ -52,6 +52,12 @@ class Target:
             all_float32=all_float32,
             blockwise_attention=plan.savings.blockwise_attention,
         )
+
+
+def targets_of(layers: Iterable[keras.Layer], target: Target, exact: Iterable[keras.Layer]) -> list[Target]:
+    """One for each layer. Those among `exact` keep float32 products."""
+    kept, in_float32 = set(map(id, exact)), replace(target, bfloat16_products=False)
+    return [in_float32 if id(layer) in kept else target for layer in layers]
 
 
 def has_steady_shapes(batch_spec: Nest) -> bool:

@@ -59,7 +59,7 @@ def product(x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None, target: Tar
 def activated(x: tf.Tensor, function: Callable, target: Target) -> tf.Tensor:
     if target.has_kernel_for(x):
         return activate(x, function)
-    if hub_private.is_gelu_by_tanh(function) or function is gelu_by_tanh:
+    if hub_private.is_gelu_by_tanh(function):
         return gelu_by_tanh(x) if target.in_xla else recomputed(gelu_by_tanh, target, x)
     cheaper = _gelu if function is keras.activations.gelu else function
     return recomputed(cheaper, target, x) if function in COSTLY and target.regions else cheaper(x)

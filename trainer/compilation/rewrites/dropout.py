@@ -1,7 +1,6 @@
 """Dropout with Keras's own masks, made with less work: under XLA, only a byte for each unit is ever stored."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 
 import keras
@@ -36,23 +35,15 @@ def _mask(rate: float, dtype: tf.DType, in_float32: bool) -> Callable:
 
 
 def draw(layer: keras.layers.Dropout, shape: Sequence[Size], target: Target) -> Dropped:
-    """The layer's next mask. A micro-batch gets its own rows of the mask that the whole batch would."""
-    key, counter = tf.raw_ops.StatelessRandomGetKeyCounter(seed=keras_private.next_seed(layer.seed_generator))
-    size = math.prod(one if isinstance(one, int) else tf.cast(one, tf.int64) for one in shape)
+    """The layer's next mask."""
 
-    def kept(counter: tf.Tensor, count: Size) -> tf.Tensor:
+    def kept(key: tf.Tensor, counter: tf.Tensor, count: Size) -> tf.Tensor:
         if target.kernels and layer.compute_dtype == "float32":
-            return kept_units(key, counter, layer.rate, count)
+            return kept_units(layer.rate, key, counter, count)
         uniform, philox = tf_private.stateless_random_ops.stateless_random_uniform_v2, tf.random.Algorithm.PHILOX.value
         return uniform(tf.stack([count]), key, counter, philox, layer.compute_dtype) >= layer.rate
 
-    if (window := draws.micro_batch.get()) is None:
-        return Dropped(tf.reshape(kept(counter, size), shape), layer.rate)
-    # Each count of the generator gives four draws.
-    before = size // tf.maximum(tf.cast(window.rows, tf.int64), 1) * tf.cast(window.first_row, tf.int64)
-    later = tf.bitcast(tf.bitcast(counter, tf.int64) + tf.stack([before // 4, tf.zeros_like(before)]), tf.uint64)
-    own = tf.slice(kept(later, size + 3), [before % 4], tf.cast([size], tf.int64))
-    return Dropped(tf.reshape(own, shape), layer.rate)
+    return Dropped(draws.dropout_mask(shape, keras_private.next_seed(layer.seed_generator), kept), layer.rate)
 
 
 def is_by_unit(layer: keras.Layer) -> bool:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 import keras
 import tensorflow as tf
 
+from trainer.compilation import executor
 from trainer.compilation.rewrites.base import with_gradient
 from trainer.compilation.rewrites.on_kernels.shapes import LIKELY_SIZE, as_rows
 from trainer.internals.patching import patched
@@ -35,13 +36,11 @@ def _checked(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
     shape = tf.shape(logits)
     fits = tf.reduce_all((labels >= 0) & (labels < logits.shape[-1])) & tf.reduce_all(tf.shape(labels) == shape[:-1])
 
-    def refuse(_: tf.Tensor, labels: tf.Tensor) -> tuple:
+    def refuse(labels: tf.Tensor) -> list[tf.Tensor]:
         # Grappler would drop that op if nothing read its result.
-        never = tf.cast(stock(labels, tf.zeros(shape)), labels.dtype)
-        return tf.constant(False), tf.ensure_shape(never, labels.shape)
+        return [tf.ensure_shape(tf.cast(stock(labels, tf.zeros(shape)), labels.dtype), labels.shape)]
 
-    # A loop of one turn at most, since a branch would not suit the single-threaded executor.
-    return tf.while_loop(lambda is_wrong, _: is_wrong, refuse, (~fits, labels))[1]
+    return executor.once_if(~fits, refuse, labels)[0]
 
 
 def cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
