@@ -18,11 +18,9 @@ def timed(function, *arguments, **named) -> float:
     return time.perf_counter() - start
 
 
-def python(*arguments) -> Cost:
-    start = time.perf_counter()
-    child = subprocess.Popen(
-        [sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    )
+def python(*arguments, interpreter=sys.executable, verbose=False) -> Cost:
+    start, shown = time.perf_counter(), None if verbose else subprocess.DEVNULL
+    child = subprocess.Popen([interpreter, *map(str, arguments)], stdout=shown, stderr=shown)
     _, status, usage = os.wait4(child.pid, 0)
     if status:
         raise SystemExit(f"failed: {arguments}")
