@@ -9,8 +9,7 @@ import keras
 import psutil
 import tensorflow as tf
 
-from trainer.compilation import operations
-from trainer.compilation.plan import Plan
+from trainer.compilation.plan import Plan, Savings
 from trainer.data.batches import map_present
 from trainer.devices import freed_memory, memory
 from trainer.engine import footprint
@@ -23,7 +22,8 @@ MB = 2**20
 # Ops run side by side and take scratch memory, and an allocator leaves gaps.
 SLACK = 1.2
 # What the host needs to compile and run a plan, besides its tensors.
-GRAPH_BYTES, GRAPH_BYTES_PER_WEIGHT, KERNELS_BYTES = 150 * MB, 2.5 * MB, 50 * MB
+GRAPH_BYTES, GRAPH_BYTES_PER_WEIGHT = 150 * MB, 2.5 * MB
+KERNELS_BYTES = 50 * MB  # of loading them, on top of the graph
 XLA_BYTES = 450 * MB  # the most that one plan with XLA added, on the benchmark's large models
 
 
@@ -31,7 +31,7 @@ class Traced(NamedTuple):
     """What one trace of a plan shows."""
 
     footprint: Footprint
-    needs_all_logits: bool  # in spite of a chunked loss
+    savings: Savings  # that it really makes
 
 
 class Budget:
@@ -85,7 +85,7 @@ class Budget:
 
     def in_megabytes(self, plan: Plan) -> dict[str, int]:
         """One replica's parts, and `total` for the fullest device, which on a CPU is the whole process."""
-        parts = dict(zip(footprint.PARTS, self.trace(plan).footprint, strict=True)) | {"total": self.needed(plan)}
+        parts = self.trace(plan).footprint.by_name() | {"total": self.needed(plan)}
         return {name: round(size / MB) for name, size in parts.items()}
 
     def _needed(self, activations: float, compiling: int) -> float:
@@ -109,13 +109,11 @@ class Budget:
         spec = map_present(lambda leaf: _with_rows(leaf, rows), self._ready.feed.sample)
         with session.replicas.on(0):
             graph = step.graph(spec)
-        logits = step.compiler.chunked_logits
-        needs_all = not logits or any(one.op in operations.running(one.graph) for one in logits)
         weights = _size(session.model.weights)
         # Replicas and accumulation pack the gradients into one more vector, and sum those into another.
         copies = 2 * (self._devices.replicas * session.accumulation > 1) * _size(session.model.trainable_weights)
         optimizer = _size(session.state.groups()["optimizer"])
-        return Traced(Footprint(weights, optimizer, footprint.peak(graph) + copies), needs_all)
+        return Traced(Footprint(weights, optimizer, footprint.peak(graph) + copies), step.compiler.savings_that_ran())
 
 
 def _size(variables: Iterable[keras.Variable]) -> int:

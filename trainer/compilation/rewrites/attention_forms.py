@@ -1,7 +1,8 @@
 """Attention on tensors of [batch, position, head, depth]: whole, block by block, or on our kernel."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import keras
@@ -15,6 +16,23 @@ from trainer.compilation.rewrites.on_kernels.attention import Weighting, attend
 MASKED = -1e30
 BLOCK = 128  # queries whose scores are held at once
 
+_recorders: list[set[str]] = []
+
+
+@contextmanager
+def recording(forms: set[str]) -> Iterator[None]:
+    """Adds those that are traced meanwhile, of the forms that store no scores."""
+    _recorders.append(forms)
+    try:
+        yield
+    finally:
+        _recorders.pop()
+
+
+def _record(form: str) -> None:
+    for forms in _recorders[-1:]:
+        forms.add(form)
+
 
 def attention(target: Target, weighting: Weighting, query: tf.Tensor, key: tf.Tensor, value: tf.Tensor) -> Nest:
     """Several heads of queries may share one of keys and values. It gives `NotImplemented` for what `fits` refuses."""
@@ -23,10 +41,12 @@ def attention(target: Target, weighting: Weighting, query: tf.Tensor, key: tf.Te
     if weighting.mask is not None:
         weighting = weighting._replace(mask=weighting.mask[(None,) * (4 - weighting.mask.shape.rank)])
     whole = functools.partial(_whole, target, weighting)
-    if target.has_kernel_for(query):
+    if target.has_kernel_for(query) and not weighting.cap:
+        _record("kernel")
         query, key, value = with_the_same_rows(query, key, value)
         return attend(query, key, value, weighting, whole)
     if target.blockwise_attention and (query.shape[1] or BLOCK + 1) > BLOCK:
+        _record("blocks")
         return _blockwise(target, weighting, *with_the_same_rows(query, key, value))
     return whole(query, key, value)
 
@@ -75,12 +95,15 @@ def _weighted(
     allowed = tf.constant(True) if weighting.mask is None else weighting.mask
     if weighting.causal:
         allowed &= places[:, None] >= tf.range(keras.ops.shape(key)[2], dtype=places.dtype)
-    forward, backward = _softmax(weighting.scale)
+    scores, scale = tf.matmul(query, key, transpose_b=True), weighting.scale
+    if weighting.cap:
+        scores, scale = tf.tanh(scores * (scale / weighting.cap)), weighting.cap
+    forward, backward = _softmax(scale)
     weights = with_gradient(
         lambda scores: region(forward, target)(scores, allowed),
         lambda _, weights, grad: region(backward, target)(weights, grad, allowed),
         lambda scores: forward(scores, allowed)[0],
-        tf.matmul(query, key, transpose_b=True),
+        scores,
     )
     weights = tf.where(allowed, weights, tf.zeros([], weights.dtype)) if weighting.blind_is_zero else weights
     return (weighting.dropped.plain(weights) if weighting.dropped else weights) @ value
