@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import shutil
 import unicodedata
 from pathlib import Path
 
@@ -220,6 +221,21 @@ def test_images_are_augmented_by_seed_and_pass_and_a_corrupt_one_is_named():
     Path("images/dark/3.png").write_bytes(Path("images/dark/3.png").read_bytes()[:60])
     with pytest.raises(trainer.BadInput, match=r"dark/3\.png cannot be read"):
         load(*overrides)
+
+
+def test_images_kept_in_memory_are_those_read_from_disk(monkeypatch):
+    def batches(examples):
+        return [
+            list(part.batched(8, True).open_pass(1).as_numpy_iterator())
+            for part in (examples.train, examples.validation)
+        ]
+
+    overrides = [*image_folder(), "data.augment=true"]
+    kept = load(*overrides)
+    monkeypatch.setattr("trainer.data.images.KEPT_BYTES", 0)
+    read = batches(load(*overrides))
+    shutil.rmtree("images")
+    np.testing.assert_equal(batches(kept), read)
 
 
 def test_text_gives_next_character_pairs_however_it_is_saved():

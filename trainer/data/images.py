@@ -1,5 +1,6 @@
-"""A folder of images per class, perhaps within train/ and val/, read from disk as they are needed."""
+"""A folder of images per class, perhaps within train/ and val/, kept in memory or read as needed."""
 
+import math
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +18,7 @@ from trainer.errors import BadInput
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp")
 LARGEST_SHIFT = 0.125  # of the image's size
+KEPT_BYTES = 2**29  # of resized images, which are then decoded only once
 PARALLEL = tf.data.AUTOTUNE
 type Converter = Callable[[tf.Tensor], tf.Tensor] | None  # a preset's own way to resize and scale an image
 type ByClass = dict[str, list[str]]  # the files of each class that has some
@@ -32,6 +34,7 @@ def image_folder(
     trained_on: Description | None = None,
     devices: Devices = HOST,
     splits: bool = True,
+    keeps: bool = True,
 ) -> Examples:
     folder = paths.existing(path, folder=True)
     if channels not in (1, 3):
@@ -51,7 +54,8 @@ def image_folder(
     shape = [*(size if isinstance(size, list) else [size, size]), channels]
     if not devices.agree(zlib.crc32(ascii([file.removeprefix(str(folder)) for file in files]).encode())):
         raise BadInput(f"The workers see different images in {folder}. Give each of them the whole folder.")
-    _check_readable(files, devices)
+    fits = keeps and devices.workers == 1 and 4 * len(files) * math.prod(shape) <= KEPT_BYTES
+    pixels = _check_readable(files, devices, shape if fits else None)
     description = Description([*shape], len(classes), "classification", class_names=classes, source="images")
     description.encoding = {"splits": [part.name for part in parts if part != folder]}
     description.mean, description.variance = 127.5, 64.0**2
@@ -61,11 +65,11 @@ def image_folder(
         # A split that was held out already is scored whole.
         is_held_out = source != folder and named([source.name], HELD_OUT)
         train, validation = split(len(files), 0 if is_held_out else validation_fraction, seed)
-    return Examples(
-        ImageFiles(files[train], labels[train], shape, seed, augment and not trained_on, devices),
-        ImageFiles(files[validation], labels[validation], shape, seed, False, devices) if len(validation) else None,
-        description,
-    )
+    first_part = ImageFiles(files[train], labels[train], shape, seed, augment and not trained_on, devices)
+    second_part = ImageFiles(files[validation], labels[validation], shape, seed, False, devices)
+    if pixels is not None:
+        first_part.kept, second_part.kept = (pixels, train), (pixels, validation)
+    return Examples(first_part, second_part if len(validation) else None, description)
 
 
 def _splits_of(folder: Path, trained_on: Description | None) -> dict[Path, ByClass]:
@@ -120,26 +124,32 @@ def decode(contents: tf.Tensor, shape: list[int], convert: Converter = None) -> 
     return tf.image.rgb_to_grayscale(image) if shape[2] == 1 else image
 
 
-def _check_readable(files: np.ndarray, devices: Devices = HOST) -> None:
-    """One pass up front, so that a corrupt image is named now and not an hour into the run."""
+def _check_readable(files: np.ndarray, devices: Devices = HOST, shape: list[int] | None = None) -> tf.Tensor | None:
+    """One pass up front, so that a corrupt image is named now and not an hour into the run.
+
+    Given a shape, it returns the images in it.
+    """
 
     def readable(file: tf.Tensor) -> tuple:
-        return file, tf.size(_pixels(tf.io.read_file(file)))
+        contents = tf.io.read_file(file)
+        return file, decode(contents, shape) if shape else tf.size(_pixels(contents))
 
     own = files[devices.worker :: devices.workers]
     dataset = (
         tf.data.Dataset.from_tensor_slices(tf.constant(own, tf.string)).map(readable, 4).ignore_errors().batch(1024)
     )
-    good = {name.decode() for names, _ in dataset for name in names.numpy()}
+    batches = list(dataset)
+    good = {name.decode() for names, _ in batches for name in names.numpy()}
     if bad := sorted(
         file for found in devices.all_gather([file for file in own if file not in good]) for file in found
     ):
         more = f" Nor can {len(bad) - 1} more." if len(bad) > 1 else ""
         raise BadInput(f"{bad[0]} cannot be read as an image.{more} Replace or remove it.")
+    return tf.concat([images for _, images in batches], 0) if shape else None
 
 
 class ImageFiles:
-    """Files and their labels, decoded as each batch needs them."""
+    """Files and their labels, decoded as each batch needs them unless they are kept."""
 
     def __init__(
         self,
@@ -154,6 +164,7 @@ class ImageFiles:
         self._devices = devices
         self._files, self._labels, self._shape, self._seed, self._augment = files, labels, shape, seed or 0, augment
         self._convert = convert
+        self.kept: tuple[tf.Tensor, np.ndarray] | None = None  # decoded images, and each file's place among them
 
     def __len__(self) -> int:
         return len(self._files)
@@ -163,8 +174,12 @@ class ImageFiles:
 
     def batched(self, batch_size: int, shuffle: bool) -> Stream:
         @tf.function(autograph=False)
-        def load(file: tf.Tensor, label: tf.Tensor, seed: tf.Tensor) -> tuple:
-            image = decode(tf.io.read_file(file), self._shape, self._convert)
+        def load(source: tf.Tensor, label: tf.Tensor, seed: tf.Tensor) -> tuple:
+            image = (
+                tf.gather(self.kept[0], source)
+                if self.kept
+                else decode(tf.io.read_file(source), self._shape, self._convert)
+            )
             return self._augmented(image, seed) if self._augment else image, label
 
         def open_pass(passes: int) -> tf.data.Dataset:
@@ -173,7 +188,9 @@ class ImageFiles:
             order = random.permutation(len(self._files)) if shuffle else np.arange(len(self._files))
             seeds = random.integers(2**31, size=(len(order), 2))
             places, size = own_rows(np.arange(len(order)), batch_size, self._devices)
-            rows = (tf.constant(self._files[order[places]], tf.string), self._labels[order[places]], seeds[places])
+            own = order[places]
+            sources = self.kept[1][own] if self.kept else tf.constant(self._files[own], tf.string)
+            rows = (sources, self._labels[own], seeds[places])
             return tf.data.Dataset.from_tensor_slices(rows).map(load, PARALLEL).batch(size).prefetch(2)
 
         return Stream.of(open_pass, sharded=self._devices.workers > 1)

@@ -26,7 +26,7 @@ def labelled_images(
     splits: bool = True,
 ) -> Examples:
     examples = images.image_folder(
-        path, size or USUAL_SIDE, channels, augment, validation_fraction, seed, trained_on, devices, splits
+        path, size or USUAL_SIDE, channels, augment, validation_fraction, seed, trained_on, devices, splits, keeps=False
     )
     description = examples.description
     assert description
