@@ -212,7 +212,8 @@ def test_a_model_built_under_the_users_strategy(mode, inside_scope):
     theirs = seeded(lambda: classifier(optimizer=keras.optimizers.AdamW(0.01, global_clipnorm=0.1)))
     arguments = {"batch_size": 10, "epochs": 2, "validation_data": (x, y)}
     with strategy.scope() if inside_scope else tf.name_scope(""):
-        history = fit(ours, x, y, **arguments, overrides=mode)
+        history = fit(ours, x, y, **arguments, overrides=[*mode, "run_dir=run"])
+    assert "AdamW, learning rate 0.01" in Path("run/train.log").read_text()
     assert_same_history(history, theirs.fit(x, y, **arguments, shuffle=False, verbose=0).history)
     assert_same_weights(ours, theirs)
     np.testing.assert_array_equal(*strategy.experimental_local_results(ours.weights[0].value))

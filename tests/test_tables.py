@@ -299,6 +299,8 @@ def test_evaluate_takes_a_binary_metric_and_a_misfit_is_refused_by_name(cli):
     write(x=range(40), y=["no"] * 20 + ["yes"] * 20)
     train(cli, "train.epochs=20")
     assert json.loads(cli("evaluate", "run", "metrics=[auc]").out)["auc"] == pytest.approx(1)
+    node = "metrics=[{_target_: keras.metrics.AUC, name: area}]"
+    assert json.loads(cli("evaluate", "run", node).out)["area"] == pytest.approx(1)
     write(x=range(30), y="abc" * 10)
     for key in ("metrics=[auc]", "metrics=[f1_score]", "loss=binary_crossentropy", "loss=categorical_crossentropy"):
         assert "does not fit labels of 3 classes" in cli(*TABLE, key, status=2).err

@@ -64,7 +64,7 @@ def explain(arguments: list[str]) -> None:
 
         plan, how = likely_plan(config, ready)
         print(f"plan     {plan} ({how})")
-        report, texts = explain_plan(ready, plan, config.compile.memory_limit_mb)
+        report, texts = explain_plan(ready, plan)
     explanation.show(report)
     print()
     _save(config, "explain", report, explanation.markdown(report), texts)

@@ -20,11 +20,11 @@ TENSOR_CORE_MULTIPLE = 8
 SIZES = ("units", "filters", "key_dim", "output_dim")
 
 
-def explain(ready: Prepared, plan: Plan, memory_limit_mb: int | None = None) -> tuple[Record, dict[str, str]]:
+def explain(ready: Prepared, plan: Plan) -> tuple[Record, dict[str, str]]:
     """The report, and XLA's texts by file name. It is of one replica's step on a whole batch."""
     model, devices = ready.session.model, ready.session.devices
     names = blockers.layer_names(model)
-    budget = Budget(ready, memory_limit_mb)
+    budget = Budget(ready, None)
     in_graph, in_xla = _step(ready, plan.as_graph()), _step(ready, plan.per_step())
     graph = in_graph.trace(ready.feed.sample).graph
     definition = graph.as_graph_def()

@@ -10,6 +10,7 @@ from trainer.aliases import Batch
 from trainer.data.batches import Arrays, Batches, leaves_of, map_present, some_inputs
 from trainer.data.examples import Description
 from trainer.devices import Devices, cudnn, on_host
+from trainer.models.hooks import has_own_objective
 from trainer.models.outputs import gives_logits, probabilities
 from trainer.reports.scores import Scores
 
@@ -25,6 +26,8 @@ def assess(model: keras.Model, data: Batches, description: Description, devices:
     with devices.on_first(), cudnn.where_it_runs(model, devices.names[0]):
         sample = model.predict_step((some_inputs(data),))
         if keras.tree.is_nested(sample) or len(sample.shape) != 2:
+            return None
+        if has_own_objective(model) and sample.shape[1] != description.outputs:
             return None
         regresses = description.task == "regression"
         logits = not regresses and gives_logits(sample)

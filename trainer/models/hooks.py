@@ -8,6 +8,11 @@ def has_own(owner: keras.Model | keras.Optimizer, method: str) -> bool:
     return getattr(getattr(owner, method), "__func__", None) is not getattr(base, method)
 
 
+def has_own_objective(model: keras.Model) -> bool:
+    """Then its outputs need not be answers to the data's targets."""
+    return has_own(model, "train_step") or has_own(model, "compute_loss")
+
+
 def is_users(thing: object) -> bool:
     """Whether its class is none of Keras's."""
     return not type(thing).__module__.startswith("keras.")

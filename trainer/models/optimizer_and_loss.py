@@ -1,7 +1,6 @@
 """The optimizer, loss and metrics: as configured, else the model's own, else what suits the data."""
 
 import keras
-import tensorflow as tf
 
 from trainer.aliases import Json, Nest, Record
 from trainer.config import targets
@@ -11,10 +10,12 @@ from trainer.data.examples import Description
 from trainer.errors import BadInput
 from trainer.internals import keras_private
 from trainer.models import own_compile
-from trainer.models.hooks import has_own
+from trainer.models.hooks import has_own, has_own_objective
+from trainer.models.misfits import refuse_misfit
 from trainer.models.outputs import TARGET_UNITS, gives_logits, with_standard_gradients
 
 KEPT = ("loss", "loss_weights", "metrics", "weighted_metrics")
+ACCURACY = ("accuracy", "acc")  # which Keras resolves by the shapes
 PER_TOKEN = "mean_with_sample_weight"
 
 
@@ -24,20 +25,20 @@ def compile_model(
     """A config without an optimizer compiles the model for scoring, with one that needs no memory."""
     optimizer = make_optimizer(config, updates) if config.optimizer else keras.optimizers.SGD()
     own_compile.refuse_unused_optimizer(model, config)
-    if data and y_pred is not None and not (has_own(model, "train_step") or has_own(model, "compute_loss")):
-        _refuse_misfits(config, data, y_pred)
     if data and uses_preset(config):
         model.compile(optimizer, **_preset_objective(config, data, y_pred))
     elif has_own(model, "compile") and model.compiled:
         _amend(model, config, optimizer, y_pred)
     else:
         model.compile(optimizer, **_objective(model, config, data, y_pred))
+    if data and y_pred is not None and not has_own_objective(model):
+        _refuse_misfits(model, config, data, y_pred)
 
 
 def _objective(model: keras.Model, config: Config, data: Description | None, y_pred: Nest) -> Record:
     own = keras_private.compile_arguments(model) if model.compiled else {}
     loss, metrics = _usual_loss(data, y_pred) if data else (None, None)
-    if has_own(model, "train_step") or has_own(model, "compute_loss"):
+    if has_own_objective(model):
         metrics = None
     elif not (loss or config.loss or own.get("loss")):
         raise BadInput("The loss does not follow from this data. Set loss=NAME, or compile the model yourself.")
@@ -60,39 +61,12 @@ def _as_instance(loss: Json, **options: object) -> Json:
     return kinds[name](**options) if name in kinds else loss
 
 
-def _refuse_misfits(config: Config, data: Description, y_pred: Nest) -> None:
-    """Tries what the config names of Keras's own on a few examples, where a misfit would end in a traceback."""
-    if keras.tree.is_nested(y_pred) or data.task == "next_token" or len(y_pred.shape) != 2:
-        return
-    is_sparse = data.task == "classification" and not data.one_hot
-    y = keras.ops.zeros((len(y_pred),), "int32") if is_sparse else keras.ops.zeros_like(y_pred)
-    chosen = _configured(config, y_pred)
-    metrics = chosen["metrics"] if isinstance(chosen.get("metrics"), list) else []
-    tried = [("loss", _as_instance(chosen.get("loss"))), *(("metrics", one) for one in metrics)]
-    for key, one in tried:
-        one = keras.metrics.get(one) if key == "metrics" and one not in ("accuracy", "acc") else one
-        if not type(one).__module__.startswith("keras."):
-            continue
-        try:
-            # A row more than there are outputs, so that labels cannot be broadcast along the wrong axis.
-            rows = keras.ops.zeros((y_pred.shape[1] + 1,), "int32")
-            one(
-                *(
-                    keras.ops.take(part, rows, 0)
-                    for part in (y[:, None] if y_pred.shape[1] == 1 and is_sparse else y, y_pred)
-                )
-            )
-        except ValueError, TypeError, tf.errors.InvalidArgumentError:
-            what = "numbers" if data.task == "regression" else f"labels of {data.outputs} classes"
-            usual = "mse or mae" if data.task == "regression" else f"{'sparse_' * is_sparse}categorical_crossentropy"
-            usual = (
-                "accuracy; trainer evaluate --per-class gives precision, recall and F1"
-                if key == "metrics" and data.task != "regression"
-                else usual
-            )
-            raise BadInput(
-                f"{key}: {one.name} does not fit {what} and a model with {y_pred.shape[1]} outputs. Try {usual}."
-            ) from None
+def _refuse_misfits(model: keras.Model, config: Config, data: Description, y_pred: Nest) -> None:
+    compiled = keras_private.compile_arguments(model)
+    if config.loss is not None:
+        refuse_misfit("loss", _as_instance(compiled["loss"]), data, y_pred)
+    for one in compiled["metrics"] if config.metrics and isinstance(compiled["metrics"], list | tuple) else ():
+        refuse_misfit("metrics", keras.metrics.get(one) if one not in ACCURACY else one, data, y_pred)
 
 
 def _preset_objective(config: Config, data: Description, y_pred: Nest) -> Record:
@@ -163,7 +137,7 @@ def _loss(chosen: Json, y_pred: Nest, **options: str) -> keras.Loss:
 
 
 def _metric(chosen: Json) -> keras.Metric:
-    if isinstance(chosen, str) and chosen not in ("accuracy", "acc"):
+    if isinstance(chosen, str) and chosen not in ACCURACY:
         try:
             keras.metrics.get(chosen)
         except ValueError:

@@ -60,7 +60,7 @@ def _optimizer(config: Config, run: Snapshot) -> str:
     optimizer = getattr(run.optimizer, "inner_optimizer", run.optimizer)
     if optimizer is None or not hasattr(optimizer, "learning_rate"):
         return ""
-    rate = f"learning rate {text.number(float(optimizer.learning_rate))}"
+    rate = f"learning rate {text.number(summary.learning_rate(run))}"
     if schedule := config.schedule.get("_target_"):
         rate = f"learning rate {text.number(config.optimizer.get('learning_rate'))} and schedule {short_name(schedule)}"
     return f"; optimizer {type(optimizer).__name__}, {rate}"

@@ -36,6 +36,11 @@ def peak_device_mb(devices: Devices) -> dict[str, float]:
     return {label: tf.config.experimental.get_memory_info(name)["peak"] / 2**20 for label, name in local}
 
 
+def learning_rate(run: Snapshot) -> float:
+    """Of the next update. Under the user's own strategy it is a mirrored variable, which `float` does not take."""
+    return float(keras.ops.convert_to_numpy(getattr(run.optimizer, "learning_rate", 0.0)))
+
+
 def effective(run: Snapshot) -> Record:
     plan = run.plan
     on_gpu = run.devices.kind == "GPU"

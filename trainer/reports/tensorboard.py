@@ -76,7 +76,8 @@ class TensorBoardReport(Observer):
         standings: Callable[[], Standings],
     ) -> None:
         self._snapshot, self._standings = snapshot, standings
-        self._has_hparams = False
+        self._has_hparams = self._is_settled = False
+        self._first_rate = 0.0
         self._events, self._config, self._run_name = events, config, run_name
         self._written, self._written_step = -math.inf, -1
         self._steady: list[Block] = []
@@ -84,9 +85,9 @@ class TensorBoardReport(Observer):
 
     def on_begin(self) -> None:
         self._events.summary(_layout())
-        self._first_rate = float(getattr(self._snapshot().optimizer, "learning_rate", 0.0))
+        self._first_rate = summary.learning_rate(self._snapshot())
         # TensorBoard keeps the first values that it reads, so while the plan may still change they wait for the end.
-        self._is_settled = self._standings().closed
+        self._is_settled = bool(self._standings().closed)
 
     def close(self) -> None:
         with suppress(OSError):
