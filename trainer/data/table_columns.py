@@ -3,13 +3,14 @@
 import functools
 import re
 import unicodedata
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
 
 from trainer.data.table_files import TableFile
+from trainer.data.table_reading import Reading
 from trainer.errors import BadInput
 
 MISSING = ("na", "n/a", "#n/a", "nan", "null", "?")
@@ -31,19 +32,6 @@ DAYS = [
     for year in "Yy"
 ]
 TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
-
-
-@dataclass
-class Reading:
-    """The keys of `data=csv` that say how to read a file, and what training found in each column."""
-
-    encoding: str = "utf-8"
-    header: bool | None = None
-    decimal: str | None = None
-    day_first: bool | None = None
-    match_case: bool | None = None
-    missing: list | None = None
-    marks: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass

@@ -14,7 +14,8 @@ from trainer.aliases import Nest, Record
 from trainer.data import paths
 from trainer.data import table_features as features
 from trainer.data.examples import Description, Examples, Inputs, split
-from trainer.data.table_columns import MAX_NUMBERED_CLASSES, Reading, Table, Text
+from trainer.data.table_columns import MAX_NUMBERED_CLASSES, Table, Text
+from trainer.data.table_reading import Reading
 from trainer.errors import BadInput
 
 

@@ -11,7 +11,7 @@ from trainer.config import targets
 from trainer.config.presets import uses_preset
 from trainer.config.schema import Config
 from trainer.data.examples import Description
-from trainer.data.table_columns import Reading
+from trainer.data.table_reading import Reading
 from trainer.devices import Devices, cudnn
 from trainer.errors import BadInput
 from trainer.models import assembly, presets, pretrained

@@ -1,0 +1,16 @@
+"""How a table is to be read. It stands apart, so that opening a run of other data does not load DuckDB."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Reading:
+    """The keys of `data=csv` that say how to read a file, and what training found in each column."""
+
+    encoding: str = "utf-8"
+    header: bool | None = None
+    decimal: str | None = None
+    day_first: bool | None = None
+    match_case: bool | None = None
+    missing: list | None = None
+    marks: dict[str, str] = field(default_factory=dict)
