@@ -90,7 +90,7 @@ class Compiler:
                 stack.enter_context(loss.applied())
             if not tf.executing_eagerly():
                 self._enter_savings(stack, heads)
-            stack.enter_context(bridge.recording(self.kernels))
+            stack.enter_context(bridge.families_used.recording(self.kernels))
             stack.callback(keras_private.forget_losses, model)
             yield
 
@@ -100,7 +100,7 @@ class Compiler:
             targets = targets_of(heads, target, self._float32_layers())
             stack.enter_context(chunked_loss.applied(heads, targets, self.chunked_logits))
         if savings.blockwise_attention:
-            stack.enter_context(attention_forms.recording(self._blockwise_forms))
+            stack.enter_context(attention_forms.scoreless_forms.recording(self._blockwise_forms))
         if savings.micro_batches > 1:
             for layer in filter(rewrites.dropout.is_by_unit, keras_private.layers_of(self.model)):
                 stack.enter_context(

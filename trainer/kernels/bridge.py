@@ -5,8 +5,7 @@ import functools
 import importlib.util
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +18,10 @@ from trainer.kernels import layout, static_shapes
 from trainer.kernels.library import TENSORFLOW_SYMBOLS, Library
 from trainer.kernels.machine import Machine
 from trainer.kernels.signature import Signature, Tensor
+from trainer.kernels.usage import Usage
 
 OP_PREFIX = "Trainer"
-_recorders: list[set[str]] = []
+families_used = Usage()
 _cache: Path | None = None
 
 
@@ -189,16 +189,5 @@ def _family(name: str) -> dict[str, Op]:
 
 def op(family: str, name: str) -> Op:
     """Waits for the family to be compiled, if it is not yet."""
-    for used in _recorders[-1:]:
-        used.add(family)
+    families_used.note(family)
     return _family(family)[name]
-
-
-@contextmanager
-def recording(families: set[str]) -> Iterator[None]:
-    """Adds those whose ops are asked for meanwhile."""
-    _recorders.append(families)
-    try:
-        yield
-    finally:
-        _recorders.pop()

@@ -1,8 +1,7 @@
 """Attention on tensors of [batch, position, head, depth]: whole, block by block, or on our kernel."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 
 import keras
@@ -12,26 +11,12 @@ from trainer.aliases import Nest
 from trainer.compilation.chunks import Chunk, over_chunks
 from trainer.compilation.rewrites.base import Target, region, with_gradient
 from trainer.compilation.rewrites.on_kernels.attention import Weighting, attend
+from trainer.kernels.usage import Usage
 
 MASKED = -1e30
 BLOCK = 128  # queries whose scores are held at once
 
-_recorders: list[set[str]] = []
-
-
-@contextmanager
-def recording(forms: set[str]) -> Iterator[None]:
-    """Adds those that are traced meanwhile, of the forms that store no scores."""
-    _recorders.append(forms)
-    try:
-        yield
-    finally:
-        _recorders.pop()
-
-
-def _record(form: str) -> None:
-    for forms in _recorders[-1:]:
-        forms.add(form)
+scoreless_forms = Usage()  # those that store no scores
 
 
 def attention(target: Target, weighting: Weighting, query: tf.Tensor, key: tf.Tensor, value: tf.Tensor) -> Nest:
@@ -42,11 +27,11 @@ def attention(target: Target, weighting: Weighting, query: tf.Tensor, key: tf.Te
         weighting = weighting._replace(mask=weighting.mask[(None,) * (4 - weighting.mask.shape.rank)])
     whole = functools.partial(_whole, target, weighting)
     if target.has_kernel_for(query) and not weighting.cap:
-        _record("kernel")
+        scoreless_forms.note("kernel")
         query, key, value = with_the_same_rows(query, key, value)
         return attend(query, key, value, weighting, whole)
     if target.blockwise_attention and (query.shape[1] or BLOCK + 1) > BLOCK:
-        _record("blocks")
+        scoreless_forms.note("blocks")
         return _blockwise(target, weighting, *with_the_same_rows(query, key, value))
     return whole(query, key, value)
 
