@@ -2,6 +2,9 @@
 
 import importlib
 import inspect
+import os
+import subprocess
+import sys
 
 import keras
 import keras_hub
@@ -292,3 +295,20 @@ def test_an_adapter_shuffles_by_the_epoch_that_it_is_given():
         return [batch[0].item() for batch in adapter.get_numpy_iterator()]
 
     assert order(3) == order(3) != order(4)
+
+
+def test_the_command_line_loads_what_keras_rarely_uses_only_when_it_is_used():
+    script = """
+import sys
+from trainer.cli import quiet
+from trainer.internals.late_imports import RARELY_USED
+quiet.load_tensorflow()
+assert not set(RARELY_USED) & set(sys.modules)
+import keras, numpy as np
+keras.visualization.plot_image_gallery(np.zeros((2, 4, 4, 3)), path="gallery.png")
+import scipy.signal
+assert keras.src.utils.audio_dataset_utils.signal.resample is scipy.signal.resample
+"""
+    fresh = {name: value for name, value in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"}
+    subprocess.run([sys.executable, "-c", script], env=fresh, check=True)
+    assert Path("gallery.png").read_bytes().startswith(b"\x89PNG")

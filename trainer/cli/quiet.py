@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from trainer.compilation import legality
 from trainer.config.schema import Config
+from trainer.internals.late_imports import until_first_use
 from trainer.run.startup import start_tensorflow
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def load_tensorflow(warnings: bool = False) -> None:
     if "TF_CPP_MIN_LOG_LEVEL" in os.environ and not os.environ.get("TRAINER_QUIET"):
         return
     os.environ.update(TF_CPP_MIN_LOG_LEVEL="1" if warnings else "2", TRAINER_QUIET="1")
-    with nullcontext() if warnings else _filtered_stderr(), _kept_from_the_collector():
+    with nullcontext() if warnings else _filtered_stderr(), _kept_from_the_collector(), until_first_use():
         import keras  # noqa: F401
         import tensorflow as tf
 
