@@ -17,6 +17,7 @@ from support import *
 
 from trainer.config.loading import compose
 from trainer.data import loading
+from trainer.data.batches import gatherer
 
 ROWS = [
     ["size", "count", "city", "kind"],
@@ -349,3 +350,13 @@ def test_a_keras_file_never_runs_its_code(cli):
     Path("ran").unlink()
     assert "never run" in cli("model=saved", "model.path=code.keras", status=2).err
     assert not Path("ran").exists()
+
+
+def test_a_pipeline_picks_rows_without_holding_a_copy_of_them():
+    dense, lists = np.arange(12.0).reshape(4, 3), [[1], [], [2, 3], [4]]
+    pick = tf.function(gatherer({"dense": tf.constant(dense), "ragged": tf.ragged.constant(lists), "absent": None}))
+    picked = pick(tf.constant([2, 0]))
+    np.testing.assert_array_equal(picked["dense"], dense[[2, 0]])
+    assert (picked["ragged"].to_list(), picked["absent"]) == ([[2, 3], [1]], None)
+    graph = pick.get_concrete_function(tf.TensorSpec([None], tf.int32)).graph
+    assert [one.dtype for one in graph.external_captures] == [tf.resource] * 3

@@ -86,6 +86,24 @@ def own_rows(order: np.ndarray, batch_size: int, devices: Devices) -> tuple[np.n
     return own, max(end - start, 1)
 
 
+def gatherer(arrays: Nest) -> Callable[[tf.Tensor], Nest]:
+    """Picks rows of dense or ragged tensors, inside a dataset's `map`.
+
+    `tf.data` copies a captured tensor for each new iterator. Variables on the same memory are not copied.
+    """
+    with on_host():
+        parts = tf.nest.flatten(arrays, expand_composites=True)
+        variables = [None if part is None else tf.Variable(part, trainable=False) for part in parts]
+
+    def rows_at(rows: tf.Tensor) -> Nest:
+        # Gathering from a variable itself would make it take a copy of its own.
+        values = map_present(lambda variable: variable.read_value(), variables)
+        whole = tf.nest.pack_sequence_as(arrays, values, expand_composites=True)
+        return map_present(lambda array: tf.gather(array, rows), whole)
+
+    return rows_at
+
+
 def shuffled(rows: int, seed: int | None, passes: int) -> np.ndarray:
     return np.arange(rows) if seed is None else np.random.default_rng([seed, passes]).permutation(rows)
 

@@ -1,6 +1,7 @@
 """A folder of images per class, perhaps within train/ and val/, kept in memory or read as needed."""
 
 import math
+import os
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +11,7 @@ import tensorflow as tf
 
 from trainer.aliases import Nest
 from trainer.data import paths
-from trainer.data.batches import Stream, own_rows
+from trainer.data.batches import Stream, gatherer, own_rows
 from trainer.data.examples import Description, Examples, Inputs, split
 from trainer.data.splits import HELD_OUT, TRAIN, named
 from trainer.devices import HOST, Devices
@@ -55,7 +56,9 @@ def image_folder(
     if not devices.agree(zlib.crc32(ascii([file.removeprefix(str(folder)) for file in files]).encode())):
         raise BadInput(f"The workers see different images in {folder}. Give each of them the whole folder.")
     fits = keeps and devices.workers == 1 and 4 * len(files) * math.prod(shape) <= KEPT_BYTES
-    pixels = _check_readable(files, devices, shape if fits else None)
+    pixels_at = gatherer(_all_decoded(files, shape)) if fits else None
+    if not fits:
+        _check_readable(files, devices)
     description = Description([*shape], len(classes), "classification", class_names=classes, source="images")
     description.encoding = {"splits": [part.name for part in parts if part != folder]}
     description.mean, description.variance = 127.5, 64.0**2
@@ -67,8 +70,8 @@ def image_folder(
         train, validation = split(len(files), 0 if is_held_out else validation_fraction, seed)
     first_part = ImageFiles(files[train], labels[train], shape, seed, augment and not trained_on, devices)
     second_part = ImageFiles(files[validation], labels[validation], shape, seed, False, devices)
-    if pixels is not None:
-        first_part.kept, second_part.kept = (pixels, train), (pixels, validation)
+    if pixels_at:
+        first_part.kept, second_part.kept = (pixels_at, train), (pixels_at, validation)
     return Examples(first_part, second_part if len(validation) else None, description)
 
 
@@ -106,8 +109,16 @@ def _hidden(name: str) -> bool:
 
 
 def _images_in(folder: Path) -> list[str]:
-    found = [file for file in sorted(folder.rglob("*")) if file.suffix.lower() in SUFFIXES and file.is_file()]
-    return [str(file) for file in found if not any(map(_hidden, file.relative_to(folder).parts))]
+    """At any depth. Directory entries know their kind, and cost a tenth of what paths do."""
+    files = []
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if _hidden(entry.name):
+            continue
+        if entry.is_dir(follow_symlinks=False):
+            files += _images_in(Path(entry))
+        elif entry.name.lower().endswith(SUFFIXES) and entry.is_file():
+            files.append(entry.path)
+    return files
 
 
 def _pixels(contents: tf.Tensor) -> tf.Tensor:
@@ -124,28 +135,31 @@ def decode(contents: tf.Tensor, shape: list[int], convert: Converter = None) -> 
     return tf.image.rgb_to_grayscale(image) if shape[2] == 1 else image
 
 
-def _check_readable(files: np.ndarray, devices: Devices = HOST, shape: list[int] | None = None) -> tf.Tensor | None:
-    """One pass up front, so that a corrupt image is named now and not an hour into the run.
-
-    Given a shape, it returns the images in it.
-    """
-
-    def readable(file: tf.Tensor) -> tuple:
-        contents = tf.io.read_file(file)
-        return file, decode(contents, shape) if shape else tf.size(_pixels(contents))
-
+def _check_readable(files: np.ndarray, devices: Devices = HOST) -> None:
+    """One pass up front, so that a corrupt image is named now and not an hour into the run."""
     own = files[devices.worker :: devices.workers]
-    dataset = (
-        tf.data.Dataset.from_tensor_slices(tf.constant(own, tf.string)).map(readable, 4).ignore_errors().batch(1024)
-    )
-    batches = list(dataset)
-    good = {name.decode() for names, _ in batches for name in names.numpy()}
+    size = tf.function(lambda file: (file, tf.size(_pixels(tf.io.read_file(file)))), autograph=False)
+    readable = _names(own).map(size, 4).ignore_errors().batch(1024)
+    good = {name.decode() for names, _ in readable for name in names.numpy()}
     if bad := sorted(
         file for found in devices.all_gather([file for file in own if file not in good]) for file in found
     ):
         more = f" Nor can {len(bad) - 1} more." if len(bad) > 1 else ""
         raise BadInput(f"{bad[0]} cannot be read as an image.{more} Replace or remove it.")
-    return tf.concat([images for _, images in batches], 0) if shape else None
+
+
+def _all_decoded(files: np.ndarray, shape: list[int]) -> tf.Tensor:
+    """TensorFlow joins a map and a batch, and then writes each image straight into the result."""
+    load = tf.function(lambda file: decode(tf.io.read_file(file), shape), autograph=False)
+    try:
+        return next(iter(_names(files).map(load, PARALLEL).batch(len(files))))
+    except tf.errors.OpError:
+        _check_readable(files)
+        raise
+
+
+def _names(files: np.ndarray) -> tf.data.Dataset:
+    return tf.data.Dataset.from_tensor_slices(tf.constant(files, tf.string))
 
 
 class ImageFiles:
@@ -164,7 +178,7 @@ class ImageFiles:
         self._devices = devices
         self._files, self._labels, self._shape, self._seed, self._augment = files, labels, shape, seed or 0, augment
         self._convert = convert
-        self.kept: tuple[tf.Tensor, np.ndarray] | None = None  # decoded images, and each file's place among them
+        self.kept: tuple[Callable, np.ndarray] | None = None  # gives decoded images by place, and each file's place
 
     def __len__(self) -> int:
         return len(self._files)
@@ -175,11 +189,7 @@ class ImageFiles:
     def batched(self, batch_size: int, shuffle: bool) -> Stream:
         @tf.function(autograph=False)
         def load(source: tf.Tensor, label: tf.Tensor, seed: tf.Tensor) -> tuple:
-            image = (
-                tf.gather(self.kept[0], source)
-                if self.kept
-                else decode(tf.io.read_file(source), self._shape, self._convert)
-            )
+            image = self.kept[0](source) if self.kept else decode(tf.io.read_file(source), self._shape, self._convert)
             return self._augmented(image, seed) if self._augment else image, label
 
         def open_pass(passes: int) -> tf.data.Dataset:
@@ -190,8 +200,10 @@ class ImageFiles:
             places, size = own_rows(np.arange(len(order)), batch_size, self._devices)
             own = order[places]
             sources = self.kept[1][own] if self.kept else tf.constant(self._files[own], tf.string)
-            rows = (sources, self._labels[own], seeds[places])
-            return tf.data.Dataset.from_tensor_slices(rows).map(load, PARALLEL).batch(size).prefetch(2)
+            rows = tf.data.Dataset.from_tensor_slices((sources, self._labels[own], seeds[places]))
+            if self.kept and not self._augment:
+                return rows.batch(size).map(load).prefetch(2)  # one gather serves a whole batch
+            return rows.map(load, PARALLEL).batch(size).prefetch(2)
 
         return Stream.of(open_pass, sharded=self._devices.workers > 1)
 

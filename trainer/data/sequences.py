@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.aliases import UserData
-from trainer.data.batches import Stream
+from trainer.data.batches import Stream, gatherer
 from trainer.data.examples import Description, Examples
 from trainer.devices import on_host
 from trainer.errors import BadInput
@@ -48,11 +48,13 @@ class Buckets:
             tokens = tf.RaggedTensor.from_row_lengths(
                 np.concatenate(self._arrays[0]).astype("int32"), [len(row) for row in self._arrays[0]]
             )
-            rest = [tf.constant(array) for array in self._arrays[1:]]
+            rows_at = gatherer((tokens, *map(tf.constant, self._arrays[1:])))
 
+        @tf.autograph.experimental.do_not_convert
         def gather(rows: tf.Tensor, length: tf.Tensor) -> tuple:
-            padded = tf.gather(tokens, rows).to_tensor(shape=tf.stack([tf.size(rows, tf.int64), length]))
-            return (tf.ensure_shape(padded, [None, None]), *(tf.gather(array, rows) for array in rest))
+            own, *rest = rows_at(rows)
+            padded = own.to_tensor(shape=tf.stack([tf.size(rows, tf.int64), length]))
+            return (tf.ensure_shape(padded, [None, None]), *rest)
 
         def open_pass(passes: int) -> tf.data.Dataset:
             random = np.random.default_rng([self._seed or 0, passes])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from trainer.aliases import Batch, Nest, Rows
-from trainer.data.batches import Arrays, Stream, first_rows, leaves_of, map_present, own_rows, shuffled
+from trainer.data.batches import Arrays, Stream, first_rows, gatherer, leaves_of, map_present, own_rows, shuffled
 from trainer.devices import Devices, on_host
 from trainer.feeds import resident
 from trainer.feeds.feed import Feed
@@ -136,9 +136,7 @@ def fits_on_device(batches: Arrays, devices: Devices) -> bool:
 
 def streamed(batches: Arrays, devices: Devices, seed: int) -> Stream:
     """The same batches as `ArrayFeed` gives, of which each worker gathers its own rows."""
-
-    def gather(picked: tf.Tensor) -> Batch:
-        return map_present(lambda array: tf.gather(array, picked), batches.tensors)
+    gather = gatherer(batches.tensors)
 
     def open_pass(passes: int) -> tf.data.Dataset:
         order, size = shuffled(batches.rows, seed if batches.shuffle else None, passes), batches.batch_size
