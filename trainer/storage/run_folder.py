@@ -13,9 +13,8 @@ from trainer.aliases import Record
 from trainer.config.environment import without_secrets
 from trainer.config.presets import uses_preset
 from trainer.config.schema import Config, flatten
-from trainer.data import splits
 from trainer.errors import BadInput
-from trainer.storage import files
+from trainer.storage import earlier_releases, files
 
 FORMAT = 1
 GROUPS = ("model", "data", "optimizer", "schedule", "compile", "distribute", "train")
@@ -75,18 +74,7 @@ class RunFolder:
                 raise ValueError
         except OSError, yaml.YAMLError, TypeError, ValueError:
             raise BadInput(f"{self.config_file} is missing or damaged. Restore it from a copy.") from None
-        if whole and self._learnt_splits_as_classes():
-            config["data"]["splits"] = False
-        return config
-
-    def _learnt_splits_as_classes(self) -> bool:
-        """As earlier releases did with train/ and val/. Such a run's model fits only that reading of its folder."""
-        try:
-            data = json.loads(self.data_file.read_text(encoding="utf-8"))
-            is_earlier = data["source"] in ("images", "preset_images") and "splits" not in data["encoding"]
-            return is_earlier and len(splits.named(data["class_names"], splits.TRAIN + splits.HELD_OUT)) > 1
-        except OSError, ValueError, LookupError, TypeError:
-            return False
+        return earlier_releases.upgraded(config, self.data_file) if whole else config
 
     def has_results(self) -> bool:
         return self.model_file.exists() or self.weights_file.exists() or any(self.checkpoints.glob("step-*"))
@@ -126,13 +114,7 @@ class RunFolder:
             raise BadInput(f"{self.path} holds a trained model and no checkpoint to resume. Choose another run_dir.")
         before, now = flatten(self.config()), flatten(_as_saved(config))
         changed = [key for key in {**before, **now} if before.get(key) != now.get(key) and key != "run_dir"]
-        # A key that a later release added is absent from an older run, and is no change while it has its default.
-        defaults = flatten(asdict(Config()))
-        defaults |= {"data.drop_unlabelled": False, "data.balance_classes": False}
-        changed = [key for key in changed if key in before or key not in defaults or now[key] != defaults[key]]
-        # Its default was false, before it came to depend on the data.
-        if (before.get("train.keep_best"), now["train.keep_best"]) == (False, None) and "data.header" not in before:
-            changed.remove("train.keep_best")
+        changed = [key for key in changed if not earlier_releases.differs_by_release_alone(key, before, now)]
         if fixed := [key for key in changed if not key.startswith(RESUMABLE)]:
             key = fixed[0]
             raise BadInput(
