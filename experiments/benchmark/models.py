@@ -20,6 +20,7 @@ class Workload:
     suite: str
     tokens: bool = False
     label_per_token: bool = False
+    convolutional: bool = False
 
     @property
     def classes(self) -> int:
@@ -211,20 +212,20 @@ WORKLOADS = {
     workload.body.__name__: workload
     for workload in (
         Workload(mlp, (784,), 64, 960, "core"),
-        Workload(convnet, (28, 28, 1), 128, 96, "core"),
-        Workload(resnet20, (32, 32, 3), 64, 16, "core"),
+        Workload(convnet, (28, 28, 1), 128, 96, "core", convolutional=True),
+        Workload(resnet20, (32, 32, 3), 64, 16, "core", convolutional=True),
         Workload(transformer, (64,), 16, 32, "core", tokens=True, label_per_token=True),
         Workload(lstm, (64,), 32, 96, "core", tokens=True),
         Workload(bidirectional_gru, (40,), 48, 32, "other", tokens=True),
-        Workload(text_convnet, (100,), 64, 64, "other", tokens=True),
-        Workload(separable_convnet, (32, 32, 3), 32, 32, "other"),
+        Workload(text_convnet, (100,), 64, 64, "other", tokens=True, convolutional=True),
+        Workload(separable_convnet, (32, 32, 3), 32, 32, "other", convolutional=True),
         Workload(patch_transformer, (32, 32, 3), 32, 32, "other"),
         Workload(tabular_net, (50,), 256, 192, "other"),
-        Workload(resnet50, (96, 96, 3), 16, 4, "large"),
-        Workload(resnet50_at_128, (128, 128, 3), 16, 4, "large"),
-        Workload(mobilenet_v2, (128, 128, 3), 16, 4, "large"),
-        Workload(efficientnet_b0, (128, 128, 3), 16, 4, "large"),
-        Workload(convnext_tiny, (128, 128, 3), 16, 4, "large"),
+        Workload(resnet50, (96, 96, 3), 16, 4, "large", convolutional=True),
+        Workload(resnet50_at_128, (128, 128, 3), 16, 4, "large", convolutional=True),
+        Workload(mobilenet_v2, (128, 128, 3), 16, 4, "large", convolutional=True),
+        Workload(efficientnet_b0, (128, 128, 3), 16, 4, "large", convolutional=True),
+        Workload(convnext_tiny, (128, 128, 3), 16, 4, "large", convolutional=True),
         Workload(transformer_25m, (128,), 8, 4, "large", tokens=True, label_per_token=True),
     )
 }

@@ -84,6 +84,9 @@ def train_keras(pipe, report, name: str, contender: str, mixed: bool, options: a
 def race(name: str, options: argparse.Namespace) -> dict[str, dict]:
     context, entrants = multiprocessing.get_context("spawn"), {}
     for contender in options.contenders + PEERS * options.peers:
+        # XLA's convolutions on a CPU are 9 to 45 times slower inside a loop, so plain `jax` stands for JAX there.
+        if contender == "jax-steps" and WORKLOADS[name].convolutional and contender not in options.contenders:
+            continue
         for mixed in (False, True)[: 1 if options.float32_only else 2]:
             ours, theirs = context.Pipe()
             process = context.Process(target=contend, args=(theirs, name, contender, mixed, options), daemon=True)
