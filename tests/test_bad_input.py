@@ -98,3 +98,12 @@ def test_resuming_writes_a_damaged_model_again(cli):
     np.testing.assert_array_equal(saved_weights("run"), before)
     Path("run/data.json").unlink()
     assert "data.json is missing" in cli("export", "run", status=2).err
+
+
+def test_a_loss_or_metric_for_an_output_that_the_model_lacks_is_refused(cli):
+    picks = ["model=custom", "model._target_=user_project.two_heads", "train.epochs=1"]
+    picks += ["data=custom", "data._target_=user_project.two_targets"]
+    assert "no output prize. Did you mean price?" in cli(*picks, "loss={prize:mse,weight:mse}", status=2).err
+    picks.append("loss={price:mse,weight:mae}")
+    assert "metrics: the model has no output size" in cli(*picks, "metrics={size:mae}", status=2).err
+    assert "weight_loss" in cli(*picks).out

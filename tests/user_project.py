@@ -219,3 +219,13 @@ def scheduled_script(run, crash_at=None, scale=2.0):
     overrides = ["compile=graph", f"run_dir={run}", "checkpoint.every_steps=7", "checkpoint.keep=1"]
     trainer.fit(model, data, epochs=6, verbose=0, callbacks=callbacks, shuffle=False, overrides=overrides)
     return model
+
+
+def two_heads():
+    given = keras.Input((3,))
+    return keras.Model(given, {"price": layers.Dense(1)(given), "weight": layers.Dense(1)(given)})
+
+
+def two_targets():
+    x = np.random.default_rng(0).random((16, 3), "float32")
+    return (x, {"price": x[:, :1], "weight": x[:, 1:2]}), None

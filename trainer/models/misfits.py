@@ -5,7 +5,16 @@ import tensorflow as tf
 
 from trainer.aliases import Json, Nest
 from trainer.data.examples import Description
-from trainer.errors import BadInput
+from trainer.errors import BadInput, suggest
+
+
+def refuse_unknown_outputs(key: str, by_output: Json, model: keras.Model) -> None:
+    """Keras takes a functional model's keys, or the names of its last layers."""
+    if not (isinstance(by_output, dict) and "_target_" not in by_output and isinstance(model, keras.Function)):
+        return
+    names = list(dict.fromkeys([*(model.output if isinstance(model.output, dict) else ()), *model.output_names]))
+    if unknown := [name for name in by_output if name not in names]:
+        raise BadInput(f"{key}: the model has no output {unknown[0]}. {suggest(unknown[0], names)}")
 
 
 def refuse_misfit(key: str, chosen: Json, data: Description, y_pred: Nest) -> None:

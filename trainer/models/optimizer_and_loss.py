@@ -11,7 +11,7 @@ from trainer.errors import BadInput
 from trainer.internals import keras_private
 from trainer.models import own_compile
 from trainer.models.hooks import has_own, has_own_objective
-from trainer.models.misfits import refuse_misfit
+from trainer.models.misfits import refuse_misfit, refuse_unknown_outputs
 from trainer.models.outputs import TARGET_UNITS, gives_logits, with_standard_gradients
 
 KEPT = ("loss", "loss_weights", "metrics", "weighted_metrics")
@@ -25,6 +25,8 @@ def compile_model(
     """A config without an optimizer compiles the model for scoring, with one that needs no memory."""
     optimizer = make_optimizer(config, updates) if config.optimizer else keras.optimizers.SGD()
     own_compile.refuse_unused_optimizer(model, config)
+    refuse_unknown_outputs("loss", config.loss, model)
+    refuse_unknown_outputs("metrics", config.metrics, model)
     if data and uses_preset(config):
         model.compile(optimizer, **_preset_objective(config, data, y_pred))
     elif has_own(model, "compile") and model.compiled:
