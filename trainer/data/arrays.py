@@ -2,6 +2,7 @@
 
 import gzip
 import math
+import re
 import zipfile
 import zlib
 from pathlib import Path
@@ -15,6 +16,10 @@ from trainer.data.examples import Description, Examples, Inputs, is_one_hot, req
 from trainer.errors import BadInput, suggest
 
 IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+GZIP_START = b"\x1f\x8b"
+# What macOS and Windows leave beside a file, under nearly its name.
+SIDE_FILE = re.compile(r"\..*|.*zone\.identifier", re.IGNORECASE)
+VALIDATION_SUFFIXES = ("_val", "_valid", "_validation", "_dev", "_eval")
 STATISTICS_VALUES = 20_000_000  # enough to standardise by, and quick for any size of data
 
 
@@ -42,16 +47,17 @@ def keras_dataset(name: str, seed: int | None) -> Examples:
 
 def idx(path: str, validation_fraction: float, seed: int | None) -> Examples:
     folder = paths.existing(path, folder=True)
+    every = [file for file in sorted(folder.iterdir()) if file.is_file() and not SIDE_FILE.fullmatch(file.name)]
 
     def pair(*prefixes: str) -> tuple[np.ndarray, np.ndarray] | None:
-        files = [file for file in sorted(folder.iterdir()) if any(prefix in file.name.lower() for prefix in prefixes)]
-        x, y = (
-            [file for file in files if part in file.name.lower() and file.is_file()] for part in ("images", "labels")
-        )
+        files = [file for file in every if any(prefix in file.name.lower() for prefix in prefixes)]
+        x, y = ([file for file in files if part in file.name.lower()] for part in ("images", "labels"))
         if bool(x) != bool(y):
             raise BadInput(f"{folder} has {(x or y)[0].name}, but no file of {'labels' if x else 'images'} for it.")
-        if len({file.name.removesuffix(".gz") for file in x}) > 1:
-            raise BadInput(f"{folder} has both {x[0].name} and {x[-1].name}. Keep one data set in a folder.")
+        for found in (x, y):
+            # MNIST's train-images-idx3-ubyte.gz unpacks to train-images.idx3-ubyte.
+            if len({file.name.lower().removesuffix(".gz").replace(".", "-") for file in found}) > 1:
+                raise BadInput(f"{folder} has both {found[0].name} and {found[-1].name}. Keep one data set in it.")
         return (read_idx(x[0]), read_idx(y[0])) if x else None
 
     train = pair("train")
@@ -62,7 +68,9 @@ def idx(path: str, validation_fraction: float, seed: int | None) -> Examples:
 
 def read_idx(path: Path) -> np.ndarray:
     try:
-        raw = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
+        raw = path.read_bytes()
+        # Not by its name, which a browser keeps when it unpacks a download.
+        raw = gzip.decompress(raw) if raw.startswith(GZIP_START) else raw
         dtype, rank = np.dtype(IDX_TYPES[raw[2]]), raw[3]
         array = np.frombuffer(raw, dtype, offset=4 + 4 * rank).reshape(np.frombuffer(raw, ">u4", rank, 4))
     except LookupError, ValueError, OSError, EOFError, zlib.error:
@@ -82,17 +90,28 @@ def npz(
     train = pair("_train", "")
     if train is None:
         raise BadInput(f"{path} holds {', '.join(arrays) or 'nothing'}. It needs x and y, or x_train and y_train.")
-    return from_arrays(train, pair("_val", "_test"), validation_fraction, seed, task, trained_on)
+    for suffix in VALIDATION_SUFFIXES:  # x_test may well come without labels
+        if (f"x{suffix}" in arrays) != (f"y{suffix}" in arrays):
+            raise BadInput(f"{path} holds only one of x{suffix} and y{suffix}. Save both, or neither.")
+    return from_arrays(train, pair(*VALIDATION_SUFFIXES, "_test"), validation_fraction, seed, task, trained_on)
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
     try:
         loaded = np.load(path, allow_pickle=False)
-        return {"x": loaded} if isinstance(loaded, np.ndarray) else {name.lower(): loaded[name] for name in loaded}
+        if isinstance(loaded, np.ndarray):
+            return {"x": loaded}
+        with loaded:
+            arrays = {name: loaded[name] for name in loaded}
     except ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error:
         raise BadInput(
-            f"{path} is not a NumPy file of plain arrays. Save numbers with numpy.savez; pickled objects are not read."
+            f"{path} is not a whole NumPy file of plain arrays. Save numbers with numpy.savez, and labels from pandas "
+            "as numpy.array(labels, str); pickled objects are not read."
         ) from None
+    lowered = {name.lower(): array for name, array in arrays.items()}
+    if len(lowered) < len(arrays):
+        raise BadInput(f"{path} holds {', '.join(arrays)}, of which two differ only in case. Rename or drop one.")
+    return lowered
 
 
 def from_arrays(
@@ -136,7 +155,10 @@ def as_inputs(x: UserData, name: str) -> np.ndarray:
         raise BadInput(f"{name} holds {x.dtype} values, not numbers. Encode them, or use data=csv.")
     if not x.ndim or not len(x):
         raise BadInput(f"{name} has no rows.")
-    x = x.astype("float32", copy=False) if x.dtype.kind in "bf" else x
+    if not x.size:
+        raise BadInput(f"{name} is shaped {x.shape}, so its rows are empty. Check how it was made.")
+    # TensorFlow takes only this machine's byte order.
+    x = x.astype("float32" if x.dtype.kind in "bf" else x.dtype.newbyteorder("="), copy=False)
     require_finite(x, name)
     return x[:, None] if x.ndim == 1 else x
 
@@ -151,11 +173,21 @@ def _checked(part: UserData, name: str) -> tuple[np.ndarray, ...]:
     return (x, *rest)
 
 
+def _decoded(labels: np.ndarray) -> np.ndarray:
+    try:
+        return np.strings.decode(labels, "utf-8") if labels.dtype.kind == "S" else labels
+    except UnicodeError:
+        raise BadInput("The labels are bytes that are not UTF-8 text. Save them as strings.") from None
+
+
 def _describe_labels(
     parts: list[np.ndarray], task: str | None, trained_on: Description | None
 ) -> tuple[Description, list[np.ndarray]]:
     task = trained_on.task.replace("next_token", "classification") if trained_on else task
-    parts = [y[:, 0] if y.shape[1:] == (1,) else y for y in parts]
+    parts = [_decoded(y[:, 0] if y.shape[1:] == (1,) else y) for y in parts]
+    forms = [f"{'numbers' if y.dtype.kind in 'biuf' else 'names'} shaped {y.shape[1:]}" for y in parts]
+    if forms[0] != forms[-1]:
+        raise BadInput(f"Training labels are {forms[0]}, and test labels {forms[-1]}. Make them alike.")
     every = np.concatenate(parts)
     if task != "regression" and is_one_hot(every):
         return Description([], every.shape[1], "classification", one_hot=True), [y.astype("float32") for y in parts]
@@ -186,6 +218,8 @@ def read_inputs(path: Path, description: Description | None) -> tuple[Inputs, di
         if name is None:
             raise BadInput(f"{path} holds {', '.join(arrays)}. It needs an array named x.")
         x = as_inputs(arrays[name], str(path))
+    elif path.suffix.lower() in (".csv", ".tsv", ".txt", ".parquet"):
+        raise BadInput(f"The model was trained on arrays, and {path} holds none. Save its rows with numpy.save.")
     else:
         x = as_inputs(read_idx(path), str(path))
     wanted = description.input_shape if description else x.shape[1:]
