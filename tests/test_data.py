@@ -16,7 +16,8 @@ import tensorflow as tf
 from support import *
 
 from trainer.config.loading import compose
-from trainer.data import loading
+from trainer.data import arrays, loading
+from trainer.data.text import read_inputs as read_prompts
 
 ROWS = [
     ["size", "count", "city", "kind"],
@@ -145,7 +146,7 @@ X, Y = classes(10)
 
 
 @pytest.mark.parametrize(
-    ("arrays", "message"),
+    ("saved", "message"),
     [
         ({"x": X, "y": Y[:9]}, "10 rows, and y has 9"),
         ({"x": np.where(np.arange(10)[:, None] == 4, np.nan, X), "y": Y}, "NaN or infinite values, first in row 4"),
@@ -154,10 +155,16 @@ X, Y = classes(10)
         ({"x": X[:0], "y": Y[:0]}, "no rows"),
         ({"x": np.array([{"pickled": 1}]), "y": Y}, "pickled objects are not read"),
         ({"x_train": X, "y_train": Y, "x_test": X[:, :2], "y_test": Y}, "test examples"),
+        ({"x": X, "y": np.eye(3)[Y], "x_test": X, "y_test": Y}, r"numbers shaped \(3,\), and test labels"),
+        ({"x": X, "y": np.array(list("abc"))[Y], "x_test": X, "y_test": Y}, "names shaped .*, and test labels numbers"),
+        ({"x": X, "y": Y, "x_val": X, "val_y": Y}, "only one of x_val and y_val"),
+        ({"x": X, "X": X[:, :2], "y": Y}, "differ only in case"),
+        ({"x": X[:, :0], "y": Y}, "rows are empty"),
+        ({"x": X, "y": np.array([b"\xe9"] * 10)}, "not UTF-8"),
     ],
 )
-def test_bad_arrays_are_refused(arrays, message):
-    np.savez("data.npz", **arrays)
+def test_bad_arrays_are_refused(saved, message):
+    np.savez("data.npz", **saved)
     with pytest.raises(trainer.BadInput, match=message):
         load("data=npz", "data.path=data.npz")
 
@@ -179,6 +186,38 @@ def test_the_task_follows_from_the_labels(cli, y, task, outputs):
     assert json.loads(cli("evaluate", "run").out)["loss"] == pytest.approx(
         summary("run")["metrics"]["val_loss"], rel=1e-5
     )
+
+
+@pytest.mark.parametrize("split", ["val", "valid", "Validation", "dev", "eval", "test"])
+def test_arrays_as_people_save_them(split):
+    x, y = np.array([[1, 2], [3, 4], [5, 6]], ">i4"), np.array(["é".encode(), b"b", b"b"])
+    np.savez("data.npz", x_train=x, y_train=y, **{f"x_{split}": x[:2], f"y_{split}": y[:2]})
+    examples = load("data=npz", "data.path=data.npz")
+    assert examples.description.class_names == ["b", "é"]
+    assert [tf.constant(part).numpy().tolist() for part in examples.validation] == [[[1, 2], [3, 4]], [1, 0]]
+    assert examples.train[0].dtype.isnative
+
+
+def test_a_table_is_no_input_for_a_model_of_arrays():
+    Path("new.csv").write_text("1,2\n")
+    with pytest.raises(trainer.BadInput, match="trained on arrays"):
+        arrays.read_inputs(Path("new.csv"), None)
+
+
+def test_idx_files_as_downloads_leave_them():
+    overrides = idx_folder()
+    images, labels = Path("idx/train-images-idx3-ubyte"), Path("idx/train-labels-idx1-ubyte")
+    pixels = images.read_bytes()[16:]
+    Path(f"{images}.gz").write_bytes(images.read_bytes())
+    images.rename("idx/train-images.idx3-ubyte")
+    labels.write_bytes(gzip.compress(labels.read_bytes()))
+    for name in (f"._{images.name}", f"{labels.name}:Zone.Identifier"):
+        Path("idx", name).write_text("about the file")
+    x, y = load(*overrides).train
+    assert (x.tobytes(), y.tolist()) == (pixels, list(range(10)) * 4)
+    shutil.copy(labels, f"idx/other-{labels.name}")
+    with pytest.raises(trainer.BadInput, match="has both other-train-labels"):
+        load(*overrides)
 
 
 def test_idx_files_plain_zipped_or_cut_short():
@@ -248,6 +287,24 @@ def test_text_gives_next_character_pairs_however_it_is_saved():
     assert [part.tolist() for part in clean.train] == [[[2, 3, 1, 4]] * 2, [[3, 1, 4, 2]] * 2]
     assert clean.validation[0].tolist() == [[2, 0, 2, 3]]
     assert read("\ufeff" + "ab\r\ne\u0301" * 2 + "azab\r\n").description == clean.description
+    for end in ("", "\n\n  \n\n\n", "\r\n\r\n\r\n\r\n\x1a"):
+        assert [part.tolist() for part in read("ab\né" * 2 + "azab" + end).validation] == [
+            [[2, 0, 2, 3]],
+            [[0, 2, 3, 1]],
+        ]
+
+
+def test_prompts_are_read_however_they_are_saved():
+    Path("text.txt").write_text("ab é" * 9, encoding="utf-8")
+    description, file = load("data=text", "data.path=text.txt", "data.length=3").description, Path("prompts.txt")
+    file.write_bytes("\ufeffab \r\n\r\n \t\r\ne\u0301\r\n\x1a".encode())
+    x, columns = read_prompts(file, description)
+    assert (x.tolist(), columns["text"]) == ([[2, 3, 1], [4, 0, 0]], ["ab ", "é"])
+    file.write_bytes("ab".encode("utf-16-le"))
+    with pytest.raises(trainer.BadInput, match=r"line 1 has a NUL.*data\.encoding"):
+        read_prompts(file, description)
+    description.encoding["encoding"] = "utf-16-le"
+    assert read_prompts(file, description)[1]["text"] == ["ab"]
 
 
 @pytest.mark.parametrize(

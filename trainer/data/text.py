@@ -15,7 +15,7 @@ UNKNOWN = "\ufffd"  # token 0, for a character that the training text lacks
 
 
 def _code_points(text: str) -> np.ndarray:
-    return np.frombuffer(text_files.composed(text).encode("utf-32-le"), "<u4")
+    return np.frombuffer(text.encode("utf-32-le"), "<u4")
 
 
 def _tokens(points: np.ndarray, alphabet: np.ndarray) -> np.ndarray:
@@ -27,7 +27,8 @@ def _tokens(points: np.ndarray, alphabet: np.ndarray) -> np.ndarray:
 def text_file(
     path: str, length: int, encoding: str, validation_fraction: float, trained_on: Description | None = None
 ) -> Examples:
-    points = _code_points(text_files.read(paths.existing(path), encoding))
+    # Editors differ in how they end a file, which would move the edge of what is held out.
+    points = _code_points(text_files.whole(paths.existing(path), encoding).rstrip() + "\n")
     windows = (len(points) - 1) // length
     held_out = int(np.ceil(windows * validation_fraction))
     if windows <= held_out:
@@ -49,9 +50,7 @@ def _alphabet(description: Description) -> np.ndarray:
 
 def read_inputs(path: Path, description: Description) -> tuple[Inputs, dict[str, list]]:
     """Each line is a prompt. The model is causal, so what pads a short one on the right changes nothing."""
-    lines = [line for line in paths.read_text(path, description.encoding["encoding"]).split("\n") if line]
-    if not lines:
-        raise BadInput(f"{path} has no text. Put one prompt on each line.")
+    lines = text_files.lines(path, description.encoding["encoding"])
     length = description.input_shape[0] or 0
     rows = [_tokens(_code_points(line), _alphabet(description))[-length:] for line in lines]
     x = np.stack([np.pad(row, (0, length - len(row))) for row in rows])
