@@ -19,7 +19,7 @@ IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E
 GZIP_START = b"\x1f\x8b"
 # What macOS and Windows leave beside a file, under nearly its name.
 SIDE_FILE = re.compile(r"\..*|.*zone\.identifier", re.IGNORECASE)
-VALIDATION_SUFFIXES = ("_val", "_valid", "_validation", "_dev", "_eval")
+VALIDATION_SUFFIXES = [f"_{name}" for name in ("val", "valid", "validation", "dev", "eval")]
 STATISTICS_VALUES = 20_000_000  # enough to standardise by, and quick for any size of data
 
 
