@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.aliases import Nest
-from trainer.data.batches import Stream
+from trainer.data.batches import Stream, gatherer
 from trainer.data.sequences import bucket_lengths
 from trainer.devices import on_host
 from trainer.errors import BadInput
@@ -74,6 +74,7 @@ class TokenRows:
         self._task, self._labels, self._seed = task, labels, seed or 0
         with on_host():
             self._tokens = ragged(rows)
+            self._rows_at = gatherer((self._tokens, None if labels is None else tf.constant(labels)))
         longest = task.preprocessor.sequence_length
         # A model that takes no mask reads its padding, so it must always get as much.
         lengths = bucket_lengths(longest) if "padding_mask" in task.input else np.array([longest])
@@ -102,13 +103,11 @@ class TokenRows:
             return self._dataset(_cut(np.arange(len(self._padded)), batch_size))
 
     def _dataset(self, batches: list[np.ndarray]) -> tf.data.Dataset:
-        labels = None if self._labels is None else tf.constant(self._labels)
-
         @tf.autograph.experimental.do_not_convert
         def gather(rows: tf.Tensor, length: tf.Tensor) -> tuple[Nest, ...]:
-            tokens = tf.gather(self._tokens, rows)
+            tokens, labels = self._rows_at(rows)
             if labels is not None:
-                return model_inputs(self._task, tokens, length), tf.gather(labels, rows)
+                return model_inputs(self._task, tokens, length), labels
             following = model_inputs(self._task, tokens[:, 1:], length)["token_ids"]
             real = tf.sequence_mask(tokens.row_lengths() - 1, length, tf.float32)
             return model_inputs(self._task, tokens[:, :-1], length), following, tf.ensure_shape(real, [None, None])
