@@ -107,3 +107,10 @@ def test_a_loss_or_metric_for_an_output_that_the_model_lacks_is_refused(cli):
     picks.append("loss={price:mse,weight:mae}")
     assert "metrics: the model has no output size" in cli(*picks, "metrics={size:mae}", status=2).err
     assert "weight_loss" in cli(*picks).out
+
+
+def test_a_config_file_that_is_not_utf_8_is_named(cli):
+    Path("conf/experiment").mkdir(parents=True)
+    Path("conf/experiment/mine.yaml").write_text("# @package _global_\nseed: 1\n", encoding="utf-16")
+    [line] = cli("--config-dir=conf", "+experiment=mine", status=2).err.splitlines()
+    assert "experiment/mine is not UTF-8" in line

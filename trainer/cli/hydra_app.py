@@ -18,6 +18,7 @@ from trainer.internals.patching import patched
 
 # On import, since a launcher's workers compose each job's config before they call anything of ours.
 hydra_private.read_headers_anywhere()
+hydra_private.name_undecodable_files()
 
 
 def run(task: Callable[[DictConfig], Any], arguments: list[str]) -> None:

@@ -8,13 +8,15 @@ from types import SimpleNamespace
 from typing import Any
 
 from hydra._internal import utils
+from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.hydra import Hydra
 from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigSource
 
 from trainer.internals.patching import patched
 
-_read_header = ConfigSource._get_header_dict
+_read_header, _load_config = ConfigSource._get_header_dict, ConfigRepository.load_config
 
 
 def read_headers_anywhere() -> None:
@@ -24,6 +26,18 @@ def read_headers_anywhere() -> None:
         return _read_header("\n".join(re.findall(r"^\ufeff?(#\s*@package .*)", config_text, re.MULTILINE)))
 
     ConfigSource._get_header_dict = staticmethod(read)  # type: ignore[method-assign]
+
+
+def name_undecodable_files() -> None:
+    """Hydra reads a config file as UTF-8, and its error for any other does not name the file."""
+
+    def load(repository: ConfigRepository, config_path: str) -> Any:
+        try:
+            return _load_config(repository, config_path)
+        except UnicodeDecodeError:
+            raise HydraException(f"The config file {config_path} is not UTF-8 text. Save it as UTF-8.") from None
+
+    ConfigRepository.load_config = load  # type: ignore[method-assign, assignment]
 
 
 @contextmanager
