@@ -417,3 +417,23 @@ def test_a_pipeline_picks_rows_without_holding_a_copy_of_them():
     assert (picked["ragged"].to_list(), picked["absent"]) == ([[2, 3], [1]], None)
     graph = pick.get_concrete_function(tf.TensorSpec([None], tf.int32)).graph
     assert [one.dtype for one in graph.external_captures] == [tf.resource] * 3
+
+
+@pytest.mark.parametrize("source", ["npz", "text"])
+def test_a_run_of_an_earlier_release_keeps_its_reading_of_a_file(cli, source):
+    def write(as_then_read):
+        """Today's readers give for the first file what earlier ones gave for the second."""
+        x, y = classes()
+        np.savez("data.npz", x=x, y=y, **{} if as_then_read else {"x_valid": x[:5], "y_valid": y[:5]})
+        Path("data.text").write_text("ab\n" * 26 + "b" + ("\n" * 10 + "b\n" if as_then_read else "\n" * 12))
+
+    lstm = ["data.length=8", "model=lstm", "model.units=4", "data.validation_fraction=0.1"] * (source == "text")
+    write(as_then_read=True)
+    cli(f"data={source}", f"data.path=data.{source}", *lstm, "train.epochs=1", "run_dir=run")
+    stored = json.loads(Path("run/data.json").read_text())
+    stored["encoding"] = {key: value for key, value in stored["encoding"].items() if key == "encoding"}
+    Path("run/data.json").write_text(json.dumps(stored))
+    write(as_then_read=False)
+    for epochs in (2, 3):
+        cli("resume", "run", f"train.epochs={epochs}")
+    assert json.loads(cli("evaluate", "run").out)["loss"] == pytest.approx(summary("run")["metrics"]["val_loss"], 1e-4)

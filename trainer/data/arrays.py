@@ -90,10 +90,16 @@ def npz(
     train = pair("_train", "")
     if train is None:
         raise BadInput(f"{path} holds {', '.join(arrays) or 'nothing'}. It needs x and y, or x_train and y_train.")
-    for suffix in VALIDATION_SUFFIXES:  # x_test may well come without labels
+    # Runs of earlier releases knew no other name than _val, and keep their split.
+    any_name = not trained_on or trained_on.encoding.get("any_validation_name", False)
+    for suffix in VALIDATION_SUFFIXES * any_name:  # x_test may well come without labels
         if (f"x{suffix}" in arrays) != (f"y{suffix}" in arrays):
             raise BadInput(f"{path} holds only one of x{suffix} and y{suffix}. Save both, or neither.")
-    return from_arrays(train, pair(*VALIDATION_SUFFIXES, "_test"), validation_fraction, seed, task, trained_on)
+    held_out = pair(*(VALIDATION_SUFFIXES if any_name else ["_val"]), "_test")
+    examples = from_arrays(train, held_out, validation_fraction, seed, task, trained_on)
+    assert examples.description
+    examples.description.encoding = {"any_validation_name": any_name}
+    return examples
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:

@@ -27,8 +27,10 @@ def _tokens(points: np.ndarray, alphabet: np.ndarray) -> np.ndarray:
 def text_file(
     path: str, length: int, encoding: str, validation_fraction: float, trained_on: Description | None = None
 ) -> Examples:
-    # Editors differ in how they end a file, which would move the edge of what is held out.
-    points = _code_points(text_files.whole(paths.existing(path), encoding).rstrip() + "\n")
+    text = text_files.whole(paths.existing(path), encoding)
+    # Editors differ in how they end a file, which would move the edge of what is held out. Earlier runs kept the end.
+    trimmed = not trained_on or trained_on.encoding.get("trimmed", False)
+    points = _code_points(text.rstrip() + "\n" if trimmed else text)
     windows = (len(points) - 1) // length
     held_out = int(np.ceil(windows * validation_fraction))
     if windows <= held_out:
@@ -40,7 +42,7 @@ def text_file(
     x, y = (tokens[start : start + windows * length].reshape(windows, length) for start in (0, 1))
     names = [UNKNOWN, *map(chr, alphabet)]
     description = Description([length], len(names), "next_token", vocabulary=len(names), class_names=names)
-    description.source, description.encoding = "text", {"encoding": encoding}
+    description.source, description.encoding = "text", {"encoding": encoding, "trimmed": trimmed}
     return Examples((x[:edge], y[:edge]), (x[edge:], y[edge:]) if held_out else None, description)
 
 

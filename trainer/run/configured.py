@@ -20,6 +20,8 @@ from trainer.run.data_lines import data_lines
 from trainer.run.job import Job
 from trainer.storage.run_folder import RunFolder
 
+REVISED_READERS = ("trainer.data.arrays.npz", "trainer.data.text.text_file")  # each tells an earlier run by its record
+
 
 def job_of(config: Config, devices: Devices) -> Job:
     train = config.train
@@ -49,12 +51,12 @@ def job_of(config: Config, devices: Devices) -> Job:
 
 
 def _examples(config: Config, devices: Devices) -> Examples:
-    """A run of an earlier release goes on as it began: with its own reading of a table, and unscaled targets."""
+    """A run of an earlier release goes on as it began: with its own reading of a file, and unscaled targets."""
     folder = RunFolder(config.run_dir) if config.run_dir else None
     began = Description.read(folder.data_file) if folder and folder.has_results() else None
     if began and began.source == "tables" and not began.has_table_defaults:
         return loading.load(config, began, devices)
-    examples = loading.load(config, devices=devices)
+    examples = loading.load(config, began if config.data["_target_"] in REVISED_READERS else None, devices)
     if began and examples.description and not began.target_mean:
         examples.description.target_mean = examples.description.target_scale = None
     return examples
