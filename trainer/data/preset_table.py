@@ -86,9 +86,7 @@ def _obvious_column(file: Table, left_out: set[str]) -> str:
 
 
 def _texts(file: Table, columns: list[str]) -> list[str]:
-    """A missing cell is an empty text."""
-    cells = [np.array([*text.values, ""], object)[text.codes] for text in map(file.text, columns)]
-    return ["\n".join(row) for row in zip(*cells, strict=True)]
+    return ["\n".join(row) for row in zip(*(file.text(name).strings() for name in columns), strict=True)]
 
 
 def _token_rows(task: keras.Model, texts: list[str]) -> list[np.ndarray]:

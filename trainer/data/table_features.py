@@ -50,8 +50,7 @@ def matches_case(table: Table, name: str, text: Text) -> bool:
 def places(text: Text, categories: list[str], match_case: bool) -> np.ndarray:
     """Each row's place among `categories`; one past them if it is missing or another."""
     known = {one: place for place, one in enumerate(categories)}
-    found = [known.get(category(value, match_case), len(known)) for value in text.values]
-    return np.array([*found, len(known)])[text.codes]
+    return text.by_row((known.get(category(value, match_case), len(known)) for value in text.values), len(known))
 
 
 def learn(table: Table, name: str, train: np.ndarray, categorical: bool) -> tuple[Record, np.ndarray | Text]:
@@ -67,7 +66,7 @@ def learn(table: Table, name: str, train: np.ndarray, categorical: bool) -> tupl
     is_varied = len(text.values) > min(MAX_CATEGORIES, table.rows / 2)
     if not categorical and is_varied and np.mean([len(value.split()) for value in text.values[:1000]]) >= 1.5:
         layer = _text_layer(max_tokens=int(np.clip(MAX_WORD_CELLS // table.rows, MAX_CATEGORIES, MAX_WORDS)))
-        layer.adapt(tf.data.Dataset.from_tensors(np.array([*text.values, ""], object)[text.codes[train]]))
+        layer.adapt(tf.data.Dataset.from_tensors(text.strings()[train]))
         if words := list(map(str, layer.get_vocabulary(include_special_tokens=False))):
             return {"name": name, "words": words}, text
     match_case = matches_case(table, name, text)
@@ -103,7 +102,7 @@ def encode(column: Record, values: Any, rows: np.ndarray) -> np.ndarray:
     if "mean" in column:
         return _from_numbers(column, values[rows], np)
     if "words" in column:
-        texts = np.array([*values.values, ""], object)[values.codes[rows]]
+        texts = values.strings()[rows]
         layer = _text_layer(vocabulary=column["words"])
         parts = np.array_split(texts, len(texts) // 4096 + 1)  # its output is of 64-bit integers
         return np.concatenate([layer(tf.constant(part, tf.string)[:, None]).numpy().astype(bool) for part in parts])

@@ -7,6 +7,7 @@ import re
 import statistics
 import tempfile
 import unicodedata
+import weakref
 from collections import Counter
 from pathlib import Path
 
@@ -14,10 +15,21 @@ import duckdb
 import numpy as np
 
 from trainer.data import paths
+from trainer.data.table_reading import Reading
 from trainer.errors import BadInput, suggest
 
 CELLS_PER_QUERY = 10_000  # at least, since a query on a wide table takes milliseconds however little it reads
 MIN_SPECTRUM = 8  # so many rising numbers in a first line are names, such as wavelengths
+MAX_NUMBERED_CLASSES = 20  # more distinct numbers than this are amounts
+SAMPLE_ROWS = 1000
+PLAIN_NUMBER = re.compile(r"[+-]?\d*[.,]?\d+([eE][+-]?\d+)?")
+CANNOT_GROUP_THOUSANDS = re.compile(r"[.,](\d{1,2}|\d{4,})(?!\d)|(?<!\d)(0?|\d{4,})[.,]\d|\d[eE]")
+# By a column's decimal mark, SQL for a `cell` as DuckDB's cast takes it. Any other mark makes the cast fail.
+CASTABLE = {
+    "point": "cell",
+    "comma": "replace(replace(cell, '.', '!'), ',', '.')",
+    "none": "if(contains(cell, '.'), NULL, cell)",
+}
 
 
 def key(name: object) -> str:
@@ -26,104 +38,125 @@ def key(name: object) -> str:
 
 
 class TableFile:
-    """`header` says whether the first line has names, if that is known. Empty rows are dropped unless kept."""
+    """Empty rows are dropped unless kept. In SQL, columns go by number, so that no name becomes part of a query."""
 
-    def __init__(self, path: Path, encoding: str, header: bool | None = None, keep_empty_rows: bool = False) -> None:
-        self.path, self.is_parquet = path, path.suffix.lower() in (".parquet", ".pq")
+    def __init__(self, path: Path, reading: Reading, keep_empty_rows: bool = False) -> None:
+        self.path, self.reading, self.is_parquet = path, reading, path.suffix.lower() in (".parquet", ".pq")
         # Extensions would be downloaded on demand, and a path must never reach the network.
         self._db = duckdb.connect(config={"autoinstall_known_extensions": False, "autoload_known_extensions": False})
         self._db.execute("SET enable_progress_bar = false")
         try:
-            named = self._load_parquet() if self.is_parquet else self._load_csv(encoding, header, keep_empty_rows)
+            self._source = self._open_parquet() if self.is_parquet else self._open_csv(keep_empty_rows)
+            first_rows = self._db.execute(f"{self._source} LIMIT {SAMPLE_ROWS}")
+            named = {place: column[0] for place, column in enumerate(first_rows.description)}
+            top, self._skipped = [[(cell or "").strip() for cell in row] for row in first_rows.fetchall()], 0
+            if not self.is_parquet:
+                named, self._skipped = _header(top, reading.header)
+            self._numbering = list(named)
+            self._load({place: {row[place] for row in top[self._skipped :]} for place in named}, named)
         except duckdb.Error as error:
             raise BadInput(f"{path} cannot be read as a table: {_first_lines(error)} Fix that in the file.") from None
-        self.rows, self._width = self._db.table("raw").shape
-        self._positions, self._fetched = list(named), dict[int, np.ndarray]()
+        if self._skipped:
+            self._check_header(list(named.values()), top[self._skipped - 1 : 20])
         self.name(list(named.values()))
         if not self.rows:
             raise BadInput(f"{path} has a header but no rows.")
 
     def name(self, names: list[str]) -> None:
-        self.names, self._places = names, {key(name): place for place, name in enumerate(names)}
         if repeated := [name for name, count in Counter(map(key, names)).items() if count > 1]:
             raise BadInput(f"{self.path} has two columns named {repeated[0]}. Rename one.")
+        self.names, self._spelled = names, {key(name): name for name in names}
+        self._places = dict(zip(names, self._numbering, strict=True))
 
     def find(self, name: object) -> str:
         if not self.has(name):
             raise BadInput(f"{self.path} has no column {name}. {suggest(str(name), self.names)}")
-        return self.names[self._places[key(name)]]
+        return self._spelled[key(name)]
 
     def has(self, name: object) -> bool:
-        return key(name) in self._places
-
-    def place(self, name: str) -> int:
-        """In SQL, columns go by number, so that no name from the file becomes part of a query."""
-        return self._positions[self._places[key(name)]]
+        return key(name) in self._spelled
 
     def cells(self, name: str) -> list[str]:
         """As they are written."""
-        if (place := self.place(name)) not in self._fetched:
-            places = range(place, min(place + CELLS_PER_QUERY // self.rows + 1, self._width))
-            picked = ", ".join(f"coalesce(#{one + 1}, '')" for one in places)
-            self._fetched = dict(zip(places, self.arrays(f"SELECT {picked} FROM raw"), strict=True))
-        return self._fetched[place].tolist()
+        if (place := self._places[name]) not in self._stored:
+            self._store(self._numbering)
+        if place not in self._fetched:
+            places = self._stored[self._stored.index(place) :][: CELLS_PER_QUERY // self.rows + 1]
+            texts = self.arrays(f"SELECT {', '.join(f'c{one}' for one in places)} FROM stored")
+            self._fetched = dict(zip(places, texts, strict=True))
+        return np.ma.filled(self._fetched[place], "").tolist()
 
-    @property
-    def every_cell(self) -> str:
-        """SQL for each `cell`, row after row, with its `place`. An expression per column would be slow to plan."""
-        rows = "SELECT rowid AS row, [*COLUMNS(*)] AS cells FROM raw"
-        return f"(SELECT row, unnest(range({self._width})) AS place, unnest(cells) AS cell FROM ({rows}))"
+    def plain_numbers(self, name: str) -> tuple[np.ndarray, str] | None:
+        """The column and its decimal mark, if DuckDB could cast every cell that is not missing."""
+        return self._plain.get(self._places[name])
 
-    def arrays(self, sql: str, *parameters: object, **tables: dict[str, np.ndarray]) -> list[np.ndarray]:
+    def arrays(self, sql: str, **tables: dict[str, np.ndarray]) -> list[np.ndarray]:
         for name, table in tables.items():
             self._db.register(name, table)
-        return list(self._db.execute(sql, parameters).fetchnumpy().values())
+        return list(self._db.execute(sql).fetchnumpy().values())
 
-    def _load_parquet(self) -> dict[int, str]:
-        source = self._db.read_parquet(glob.escape(str(self.path.resolve())))
-        self._db.register("source", source)
-        cells = (f"#{place + 1}::VARCHAR AS c{place}" for place in range(len(source.columns)))
-        self._db.execute(f"CREATE TABLE raw AS SELECT {', '.join(cells)} FROM source")
-        return dict(enumerate(source.columns))
+    def _load(self, samples: dict[int, set[str]], named: dict[int, str]) -> None:
+        """One pass stores the text, and casts the columns whose first cells are plain numbers."""
+        missing, by_mark = self.reading.missing_words(), dict[str, list[int]]()
+        for place, sample in samples.items():
+            if mark := _plain_mark([cell for cell in sample if cell.lower() not in missing], self.is_parquet):
+                by_mark.setdefault(mark, []).append(place)
+        # To store text takes as long as to read it, and that of amounts is seldom asked for.
+        amounts = {one for places in by_mark.values() for one in places if len(samples[one]) > MAX_NUMBERED_CLASSES}
+        casts = [f"{_as_numbers(places, mark)} AS {mark}" for mark, places in by_mark.items()]
+        self._db.execute("SET VARIABLE missing = ?", [[*missing]])
+        self._db.execute("SET VARIABLE names = ?::VARCHAR[]", [[*named.values()][:8]])
+        same = [f"trim(#{place + 1}) = getvariable('names')[{at}]" for at, place in enumerate([*named][:8], 1)]
+        is_header = f"{' AND '.join(same) or 'false'} AS is_header"
+        self._store([place for place in samples if place not in amounts], *casts, is_header)
+        self.rows, self._plain = int(self.arrays("SELECT count(*) FROM stored")[0][0]), dict[int, tuple[np.ndarray, str]]()
+        for mark, places in by_mark.items():
+            columns = self.arrays(f"SELECT unnest({mark}) FROM stored")[0].reshape(-1, len(places)).T
+            for place, numbers in zip(places, map(np.ascontiguousarray, columns), strict=True):
+                if np.isfinite(numbers).any() and not np.isinf(numbers).any():
+                    self._plain[place] = numbers, mark
 
-    def _load_csv(self, encoding: str, header: bool | None, keep_empty_rows: bool) -> dict[int, str]:
-        """The names, by their columns' places."""
+    def _store(self, places: list[int], *computed: str) -> None:
+        columns = ", ".join([*(f"#{place + 1} AS c{place}" for place in places), *computed])
+        self._db.execute(f"CREATE OR REPLACE TABLE stored AS SELECT {columns} FROM ({self._source})")
+        self._db.execute("DELETE FROM stored WHERE rowid < ?", [self._skipped])
+        self._stored, self._fetched = places, dict[int, np.ndarray]()
+
+    def _open_parquet(self) -> str:
+        self._db.execute("SET VARIABLE path = ?", [glob.escape(str(self.path.resolve()))])
+        return "SELECT COLUMNS(*)::VARCHAR FROM read_parquet(getvariable('path'))"
+
+    def _open_csv(self, keep_empty_rows: bool) -> str:
+        encoding = self.reading.encoding
         text = paths.read_text(self.path, encoding).rstrip("\x1a")
         if "\0" in text:
             raise BadInput(f"{self.path} is not {encoding} text. Save it as CSV, or set data.encoding, such as utf-16.")
         # Lines of nothing but separators are a spreadsheet's empty rows. They would mislead the sniffer.
-        empty = r"\A(\n[ \t,;|]*(?=\n))+|\n *(?=\s*\Z)" if keep_empty_rows else r"\n[ \t,;|]*(?=\n|\Z)"
-        with tempfile.TemporaryDirectory() as folder:
-            plain = Path(folder, "table.csv")
-            plain.write_text(re.sub(empty, "", "\n" + text)[1:], encoding="utf-8")
-            self._db.execute(
-                "CREATE TABLE raw AS FROM read_csv(?, all_varchar = true, header = false, quote = '\"', comment = '')",
-                [str(plain)],
-            )
-        top = [[(cell or "").strip() for cell in row] for row in self._db.execute("FROM raw LIMIT 20").fetchall()]
-        if not top:
+        text = re.sub(r"\n(?!\Z) *(?=\s*\Z)" if keep_empty_rows else r"(?m)\n(?!\Z)[ \t,;|]*$", "", text)
+        if not (above := re.match(r"([ \t,;|]*\n)*+(?![ \t,;|]*\Z)", text)):
             raise BadInput(f"{self.path} is empty. Name a file with data in it.")
-        if len(top[0]) == 1:
+        text = text[above.end() :]
+        # `cells` may read this copy again. It has no name, so it is gone however the process ends.
+        copy = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        weakref.finalize(self, copy.close)
+        Path(name := f"/dev/fd/{copy.fileno()}").write_text(text, encoding="utf-8")
+        options = "all_varchar = true, header = false, quote = '\"', comment = ''"
+        [(query, width)] = self._db.execute(f"SELECT Prompt, len(Columns) FROM sniff_csv('{name}', {options})").fetchall()
+        if width == 1:
             self._refuse_uneven_rows(text)
-        # A title that a spreadsheet padded with separators fills one cell of its row.
-        first = next((number for number, row in enumerate(top) if sum(map(bool, row)) > 1), 0)
-        if header is False:
-            named = {place: f"column{place + 1}" for place in range(len(top[0]))}
-        else:
-            named = {place: cell for place, cell in enumerate(top[first]) if cell}
-        self._db.execute("DELETE FROM raw WHERE rowid <= ?", [-1 if header is False else first])
-        names = list(named.values())
-        if len(names) > 1 and header is not False and not _is_data(top[first], []):
-            same = " AND ".join(f"trim(#{place + 1}) = ?" for place in list(named)[:8])
-            if len(again := self.arrays(f"SELECT rowid FROM raw WHERE {same} LIMIT 1", *names[:8])[0]):
-                raise BadInput(f"{self.path} repeats its header in data row {again[0] - first}. Remove that row.")
-        if header is None and _is_data(top[first], top[first + 1 :]):
+        return query.rstrip("; ")
+
+    def _check_header(self, names: list[str], rows: list[list[str]]) -> None:
+        """`rows` start with the header's."""
+        again = self.arrays("SELECT rowid FROM stored WHERE is_header LIMIT 1")[0] + 1 - self._skipped
+        if len(again) and len(names) > 1 and not _is_data(rows[0], []):
+            raise BadInput(f"{self.path} repeats its header in data row {again[0]}. Remove that row.")
+        if self.reading.header is None and _is_data(rows[0], rows[1:]):
             raise BadInput(
                 f"{self.path} starts with {', '.join(names[:3])}, which look like data and not names. If it has no "
-                f"header, set data.header=false: its columns are then column1 to column{len(top[0])}. "
+                f"header, set data.header=false: its columns are then column1 to column{len(rows[0])}. "
                 "If those are names, set data.header=true."
             )
-        return named
 
     def _refuse_uneven_rows(self, text: str) -> None:
         """Finding no separator that fits every row, the sniffer takes each line for one cell."""
@@ -137,11 +170,40 @@ class TableFile:
             )
 
 
+def _plain_mark(cells: list[str], is_parquet: bool) -> str | None:
+    """A key of CASTABLE, if these are plain numbers that leave no doubt of their decimal mark."""
+    if not all(map(PLAIN_NUMBER.fullmatch, cells)):
+        return None
+    joined = " ".join(cells)
+    marks = [mark for mark, sign in (("point", "."), ("comma", ",")) if sign in joined] or ["none"]
+    is_clear = marks == ["none"] or (is_parquet and marks == ["point"]) or CANNOT_GROUP_THOUSANDS.search(joined)
+    return marks[0] if len(marks) == 1 and is_clear else None
+
+
+def _as_numbers(places: list[int], mark: str) -> str:
+    """SQL for a list of these cells, with NaN for a missing one and infinity for any other that is no number.
+
+    An expression for each column would take minutes to plan on a wide table.
+    """
+    # The cast alone would take `nan`, `inf` and `1_000`.
+    number = f"if(cell < 'A' AND NOT contains(cell, '_'), TRY_CAST({CASTABLE[mark]} AS DOUBLE), NULL)"
+    other = f"if(cell IS NULL OR list_contains(getvariable('missing'), lower(cell)), 'nan', 'inf')::DOUBLE"
+    cells = ", ".join(f"#{place + 1}" for place in places)
+    return f"list_transform([{cells}], lambda cell: coalesce({number}, {other}))"
+
+
+def _header(top: list[list[str]], has_names: bool | None) -> tuple[dict[int, str], int]:
+    """The names by their columns' places, and how many rows lie above the data."""
+    if has_names is False:
+        return {place: f"column{place + 1}" for place in range(len(top[0]))}, 0
+    # A title that a spreadsheet padded with separators fills one cell of its row.
+    first = next((number for number, row in enumerate(top[:20]) if sum(map(bool, row)) > 1), 0)
+    return {place: cell for place, cell in enumerate(top[first]) if cell}, first + 1
+
+
 def _is_data(first: list[str], rows: list[list[str]]) -> bool:
     """Whether a first line is mostly numbers, other than a count or a spectrum, and values that occur below it."""
-    numbers = [
-        float(cell.replace(",", ".")) for cell in first if re.fullmatch(r"[+-]?\d*[.,]?\d+([eE][+-]?\d+)?", cell)
-    ]
+    numbers = [float(cell.replace(",", ".")) for cell in first if PLAIN_NUMBER.fullmatch(cell)]
     steps = np.diff(numbers)
     is_count = all(steps == 1) and all(number.is_integer() for number in numbers)
     are_names = is_count or (len(numbers) >= MIN_SPECTRUM and (all(steps > 0) or all(steps < 0)))

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass, field
 
+MISSING = ("na", "n/a", "#n/a", "nan", "null", "?")
+# Among categories, these may well be meant.
+MISSING_NUMBER = ("none", "-", "--", ".", "unknown", "missing", "n.a.", "not available")
+
 
 @dataclass
 class Reading:
@@ -14,3 +18,9 @@ class Reading:
     match_case: bool | None = None
     missing: list | None = None
     marks: dict[str, str] = field(default_factory=dict)
+
+    def missing_words(self, among_numbers: bool = True) -> set[str]:
+        if self.missing is None:
+            return {"", *MISSING, *(MISSING_NUMBER if among_numbers else ())}
+        given = self.missing if isinstance(self.missing, list) else [self.missing]
+        return {"", *(str(word).lower() for word in given)}

@@ -14,7 +14,8 @@ from trainer.aliases import Nest, Record
 from trainer.data import paths
 from trainer.data import table_features as features
 from trainer.data.examples import Description, Examples, Inputs, split
-from trainer.data.table_columns import MAX_NUMBERED_CLASSES, Table, Text
+from trainer.data.table_columns import Table, Text
+from trainer.data.table_files import MAX_NUMBERED_CLASSES
 from trainer.data.table_reading import Reading
 from trainer.errors import BadInput
 
@@ -102,7 +103,7 @@ def read_target(
         raise BadInput(f"{file.path}: column {name} has only the value {names[0]}, so there is nothing to learn.")
     labels = features.places(text, [features.category(one, match_case) for one in names], match_case)
     if len(unknown := rows[labels[rows] == len(names)]):
-        value = text.values[text.codes[unknown[0]]]
+        value = text.strings()[unknown[0]]
         raise BadInput(f"{file.path}: the model was not trained on the class {value}. Drop those rows.")
     encoding = {"target": name, "target_case": match_case}
     description = Description([], len(names), "classification", class_names=names, encoding=encoding)
