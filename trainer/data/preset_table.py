@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -43,18 +42,15 @@ def labelled_texts(
     if balance_classes:
         raise BadInput("data.balance_classes does not work with model=preset. Leave it out.")
     file = opened(paths.existing(path), reading, trained_on)
-    target = file.find(target)
-    named = set(map(file.find, categorical))
-    y, labelled, description = read_target(
-        file, target, "classification" if target in named else task, trained_on, drop_unlabelled
-    )
+    y, labelled, description = read_target(file, target, categorical, task, trained_on, drop_unlabelled)
+    target = description.encoding["target"]
     columns = text_files.listed(trained_on.encoding["text"] if trained_on else text)
-    columns = list(map(file.find, columns)) or [_obvious_column(file, {target, *named, *map(file.find, ignore)})]
+    columns = list(map(file.find, columns)) or [_obvious_column(file, [target, *categorical, *ignore])]
     if target in columns:
         raise BadInput(f"data.text and data.target both name {target}. Name another column as the text.")
     texts, splits = _texts(file, columns), [labelled[part] for part in split(len(labelled), validation_fraction, seed)]
     description.source = "preset_table"
-    description.encoding |= asdict(file.reading) | {"text": columns, "names": file.names}
+    description.encoding["text"] = columns
 
     def preprocess(model: keras.Model) -> Examples:
         description.input_shape = [tokens.set_length(model, length)]
@@ -68,9 +64,10 @@ def labelled_texts(
     return Examples(splits[0], splits[1], description, preprocess=preprocess)
 
 
-def _obvious_column(file: Table, left_out: set[str]) -> str:
+def _obvious_column(file: Table, left_out: list[object]) -> str:
     """The one that is named text, else the only one with words, else the only one with sentences."""
-    names = [name for name in file.names if name not in left_out]
+    others = set(map(file.find, left_out))
+    names = [name for name in file.names if name not in others]
     if named := [name for name in names if key(name) == "text"]:
         return named[0]
     names = [name for name in names if any(letter.isalpha() for value in file.text(name).values for letter in value)]

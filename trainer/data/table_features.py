@@ -4,6 +4,7 @@ A column's record holds what was learnt from the training rows. Its kind shows i
 """
 
 import unicodedata
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -19,6 +20,7 @@ from trainer.errors import BadInput
 MAX_CATEGORIES = 64
 # Each word is an input, so a long table has fewer.
 MAX_WORDS, MAX_WORD_CELLS = 4000, 2**28
+ROWS_AT_ONCE = 4096  # their inputs stay in the CPU's cache while each column's are written
 DAY = 86400
 WEEK, YEAR = 7 * DAY, 365.2425 * DAY
 
@@ -98,16 +100,25 @@ def read(table: Table, column: Record) -> Any:
     return table.numbers(name, required=True) if "mean" in column else table.text(name)
 
 
-def encode(column: Record, values: Any, rows: np.ndarray) -> np.ndarray:
+def encode(columns: list[Record], values: list[Any], rows: np.ndarray) -> np.ndarray:
+    encoders = [_encoder(column, own) for column, own in zip(columns, values, strict=True)]
+    inputs = np.empty((len(rows), sum(encoder(rows[:0]).shape[1] for encoder in encoders)), "float32")
+    for start in range(0, len(rows), ROWS_AT_ONCE):
+        block = slice(start, start + ROWS_AT_ONCE)
+        np.concatenate([encoder(rows[block]) for encoder in encoders], 1, out=inputs[block])
+    return inputs
+
+
+def _encoder(column: Record, values: Any) -> Callable[[np.ndarray], np.ndarray]:
+    """From row numbers to this column's inputs."""
     if "mean" in column:
-        return _from_numbers(column, values[rows], np)
+        return lambda rows: _from_numbers(column, values[rows], np)
     if "words" in column:
-        texts = values.strings()[rows]
-        layer = _text_layer(vocabulary=column["words"])
-        parts = np.array_split(texts, len(texts) // 4096 + 1)  # its output is of 64-bit integers
-        return np.concatenate([layer(tf.constant(part, tf.string)[:, None]).numpy().astype(bool) for part in parts])
+        texts, layer = values.strings(), _text_layer(vocabulary=column["words"])
+        return lambda rows: layer(tf.constant(texts[rows], tf.string)[:, None]).numpy().astype(bool)
     found = places(values, column["categories"], column.get("match_case", False))
-    return found[rows, None] == np.arange(len(column["categories"]) + 1)
+    one_hot = np.eye(len(column["categories"]) + 1, dtype="float32")
+    return lambda rows: one_hot.take(found[rows], 0)
 
 
 def _from_numbers(column: Record, values: Any, xp: ModuleType) -> Any:

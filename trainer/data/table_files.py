@@ -24,6 +24,8 @@ MAX_NUMBERED_CLASSES = 20  # more distinct numbers than this are amounts
 SAMPLE_ROWS = 1000
 PLAIN_NUMBER = re.compile(r"[+-]?\d*[.,]?\d+([eE][+-]?\d+)?")
 CANNOT_GROUP_THOUSANDS = re.compile(r"[.,](\d{1,2}|\d{4,})(?!\d)|(?<!\d)(0?|\d{4,})[.,]\d|\d[eE]")
+# A name, and under it numbers such as 1,5. The sniffer would take that for a title above two columns.
+ONE_COLUMN = re.compile(r'[^,;|\t\n]+(\n( *[+-]?[\d.]+,\d+ *|[^,;|\t\n"]*))*+')
 # By a column's decimal mark, SQL for a `cell` as DuckDB's cast takes it. Any other mark makes the cast fail.
 CASTABLE = {
     "point": "cell",
@@ -109,7 +111,10 @@ class TableFile:
         same = [f"trim(#{place + 1}) = getvariable('names')[{at}]" for at, place in enumerate([*named][:8], 1)]
         is_header = f"{' AND '.join(same) or 'false'} AS is_header"
         self._store([place for place in samples if place not in amounts], *casts, is_header)
-        self.rows, self._plain = int(self.arrays("SELECT count(*) FROM stored")[0][0]), dict[int, tuple[np.ndarray, str]]()
+        self.rows, self._plain = (
+            int(self.arrays("SELECT count(*) FROM stored")[0][0]),
+            dict[int, tuple[np.ndarray, str]](),
+        )
         for mark, places in by_mark.items():
             columns = self.arrays(f"SELECT unnest({mark}) FROM stored")[0].reshape(-1, len(places)).T
             for place, numbers in zip(places, map(np.ascontiguousarray, columns), strict=True):
@@ -141,8 +146,11 @@ class TableFile:
         weakref.finalize(self, copy.close)
         Path(name := f"/dev/fd/{copy.fileno()}").write_text(text, encoding="utf-8")
         options = "all_varchar = true, header = false, quote = '\"', comment = ''"
-        [(query, width)] = self._db.execute(f"SELECT Prompt, len(Columns) FROM sniff_csv('{name}', {options})").fetchall()
-        if width == 1:
+        is_one_column = self.reading.header is not False and ONE_COLUMN.fullmatch(text)
+        options += ", delim = ';'" if is_one_column else ""
+        sniffed = self._db.execute(f"SELECT Prompt, len(Columns) FROM sniff_csv('{name}', {options})")
+        [(query, width)] = sniffed.fetchall()
+        if width == 1 and not is_one_column:
             self._refuse_uneven_rows(text)
         return query.rstrip("; ")
 

@@ -35,30 +35,27 @@ def table(
 ) -> Examples:
     """`trained_on` gives the statistics and categories of an earlier run, for scoring its model or going on."""
     file = opened(paths.existing(path), reading, trained_on)
-    target, named = file.find(target), set(map(file.find, categorical if not trained_on else ()))
-    y, labelled, description = read_target(
-        file, target, "classification" if target in named else task, trained_on, drop_unlabelled
-    )
+    y, labelled, description = read_target(file, target, categorical, task, trained_on, drop_unlabelled)
+    target = description.encoding["target"]
     train, validation = (labelled[part] for part in split(len(labelled), validation_fraction, seed))
     if trained_on:
         description, columns = trained_on, trained_on.encoding["columns"]
         values = [features.read(file, column) for column in columns]
     else:
-        left_out = {target, *map(file.find, ignore)}
-        if not (
-            learnt := [features.learn(file, one, train, one in named) for one in file.names if one not in left_out]
-        ):
+        left_out, named = {target, *map(file.find, ignore)}, set(map(file.find, categorical))
+        learnt = [features.learn(file, name, train, name in named) for name in file.names if name not in left_out]
+        if not learnt:
             raise BadInput(f"{path} has no column but {target} to learn from. Check its separator.")
         columns, values = map(list, zip(*learnt, strict=True))
         description.source = "tables"
-        description.encoding |= asdict(file.reading) | {"marks": file.marks, "columns": columns, "names": file.names}
+        description.encoding |= {"marks": file.marks, "columns": columns}
         description.describe_targets(y[train], balance_classes)
-    weights = [np.array(description.class_weights, "float32")[y]] if description.class_weights else []
-    first, second = (
-        (_encoded(columns, values, rows), *(one[rows] for one in (y, *weights))) for rows in (train, validation)
-    )
-    description.input_shape = [first[0].shape[1]]
-    examples = Examples(first, second if len(validation) else None, description, inferred={"columns": _kinds(columns)})
+    targets = [y, np.array(description.class_weights, "float32")[y]] if description.class_weights else [y]
+    x = features.encode(columns, values, np.concatenate([train, validation]))
+    first = (x[: len(train)], *(one[train] for one in targets))
+    second = (x[len(train) :], *(one[validation] for one in targets)) if len(validation) else None
+    description.input_shape = [x.shape[1]]
+    examples = Examples(first, second, description, inferred={"columns": _kinds(columns)})
     if dropped := file.rows - len(labelled):
         examples.inferred["dropped"] = f"{dropped:,} rows without {target}"
     return examples
@@ -83,16 +80,18 @@ def opened(path: Path, reading: Record, trained_on: Description | None, keep_emp
 
 
 def read_target(
-    file: Table, name: str, task: str | None, known: Description | None, drop_unlabelled: bool
+    file: Table, target: object, categorical: list, task: str | None, known: Description | None, drop_unlabelled: bool
 ) -> tuple[np.ndarray, np.ndarray, Description]:
     """Every row's target, the rows that have one, and what they are."""
-    task = known.task if known else task
+    name = file.find(target)
+    encoding = asdict(file.reading) | {"target": name, "names": file.names}
+    task = known.task if known else "classification" if name in set(map(file.find, categorical)) else task
     numbers = None if task == "classification" else file.numbers(name, required=task == "regression")
     if numbers is not None:
         distinct = np.unique(numbers[~np.isnan(numbers)])
         if task == "regression" or len(distinct) > MAX_NUMBERED_CLASSES or (distinct != np.round(distinct)).any():
             rows = _labelled(file, name, np.isnan(numbers), drop_unlabelled)
-            return numbers.astype("float32")[:, None], rows, Description([], 1, "regression", encoding={"target": name})
+            return numbers.astype("float32")[:, None], rows, Description([], 1, "regression", encoding=encoding)
     text = file.text(name)
     rows = _labelled(file, name, text.codes < 0, drop_unlabelled)
     text = _spelled_alike(text, known.class_names or [] if known else [])
@@ -105,7 +104,7 @@ def read_target(
     if len(unknown := rows[labels[rows] == len(names)]):
         value = text.strings()[unknown[0]]
         raise BadInput(f"{file.path}: the model was not trained on the class {value}. Drop those rows.")
-    encoding = {"target": name, "target_case": match_case}
+    encoding["target_case"] = match_case
     description = Description([], len(names), "classification", class_names=names, encoding=encoding)
     return (labels % len(names)).astype("int32"), rows, description
 
@@ -135,11 +134,6 @@ def _numerically(category: str) -> tuple[float, str]:
     return (int(category) if category.removeprefix("-").isdecimal() else np.inf, category)
 
 
-def _encoded(columns: list[Record], values: list[Any], rows: np.ndarray) -> np.ndarray:
-    parts = [features.encode(column, own, rows) for column, own in zip(columns, values, strict=True)]
-    return np.concatenate(parts, 1, dtype="float32")
-
-
 def _kinds(columns: list[Record]) -> str:
     """Such as `3 of numbers (age, height, weight)`."""
     kinds = list(map(features.kind_of, columns))
@@ -159,7 +153,7 @@ def unused_columns(file: Table, used: list[str], description: Description) -> di
 
 def read_inputs(path: Path, description: Description) -> tuple[Inputs, dict[str, list]]:
     file, columns = opened(path, {}, description, keep_empty_rows=True), description.encoding["columns"]
-    x = _encoded(columns, [features.read(file, column) for column in columns], np.arange(file.rows))
+    x = features.encode(columns, [features.read(file, column) for column in columns], np.arange(file.rows))
     return x, unused_columns(file, [column["name"] for column in columns], description)
 
 
