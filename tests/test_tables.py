@@ -306,6 +306,52 @@ def test_evaluate_takes_a_binary_metric_and_a_misfit_is_refused_by_name(cli):
         assert "does not fit labels of 3 classes" in cli(*TABLE, key, status=2).err
 
 
+def test_a_lone_column_may_have_decimal_commas_without_quotes(cli):
+    write(x=np.arange(40) / 4, y=np.arange(40) + 0.5)
+    train(cli, "train.epochs=3")
+    expected = predicted(cli, x=["1.5", "2", "NA", "-7.25"])
+    Path("new.csv").write_text("x\n1,5\n2\nNA\n-7,25\n")
+    assert predicted(cli) == expected
+    Path("table.csv").write_text("y\n1,5\n2,25\n")
+    refused("no column but y to learn from")
+
+
+def test_a_long_table_is_encoded_as_numpy_would():
+    random = np.random.default_rng(0)
+    x, counts = random.normal(size=9000).round(4), random.integers(1000, size=9000)
+    kinds, y = random.integers(3, size=9000), np.arange(9000) + 0.5
+    write(x=x, count=counts, comma=[str(one).replace(".", ",") for one in x], kind=[f"k{one}" for one in kinds], y=y)
+    examples, numbers = load("data.validation_fraction=0.1"), np.stack([x, counts, x], 1)
+    trained = numbers[examples.train[1][:, 0].astype(int)]
+    expected = np.hstack([(numbers - trained.mean(0)) / trained.std(0), np.eye(4)[kinds]])
+    for inputs, targets in (examples.train, examples.validation):
+        np.testing.assert_allclose(inputs, expected[targets[:, 0].astype(int)], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("form", "last", "meant"),
+    [
+        ("{}.25", "1,200.5", 1200.5),
+        ("{},25", "1.200", 1200),
+        ("{}", "2.5", 2.5),
+        ("{}", "1.200", "data.decimal"),
+        *(("{}.25", one, f"data row 1501 has '{one}'") for one in ("2,5", "1_000", "inf", "1e999", "0x10")),
+    ],
+)
+def test_the_last_cell_of_a_long_column_is_checked_like_the_first(form, last, meant):
+    write(separator=";", x=[*map(form.format, range(1500)), last], y=["a", "b"] * 750 + ["a"])
+    if isinstance(meant, str):
+        refused(meant)
+        return
+    x = np.append(np.arange(1500) + 0.25 * (form != "{}"), meant)
+    np.testing.assert_allclose(load().train[0][:, 0], (x - x.mean()) / x.std(), atol=1e-6)
+
+
+def test_a_file_of_empty_quotes_is_refused():
+    Path("table.csv").write_text('""\n""\n')
+    refused("no column y")
+
+
 def test_a_wide_table_takes_no_query_for_each_column(monkeypatch):
     x = np.random.default_rng(0).normal(size=(640, 10)).round(4)
     write(

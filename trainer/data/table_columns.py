@@ -85,6 +85,8 @@ class Table(TableFile):
         mark = self.reading.decimal or (self._likely_mark(name) if mark_matters and len(by_mark) > 1 else min(by_mark))
         if mark not in by_mark:
             self._refuse(name, "numbers", self._misfits(name, mark))
+        if not self.plain_numbers(name) and np.isinf(by_mark[mark]).any():  # such as 1e999
+            self._refuse(name, "numbers", np.isinf(by_mark[mark]))
         if mark_matters:
             self.marks[name] = mark
         numbers = by_mark[mark]

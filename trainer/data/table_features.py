@@ -102,11 +102,17 @@ def read(table: Table, column: Record) -> Any:
 
 def encode(columns: list[Record], values: list[Any], rows: np.ndarray) -> np.ndarray:
     encoders = [_encoder(column, own) for column, own in zip(columns, values, strict=True)]
-    inputs = np.empty((len(rows), sum(encoder(rows[:0]).shape[1] for encoder in encoders)), "float32")
+    inputs = _aligned_matrix(len(rows), sum(encoder(rows[:0]).shape[1] for encoder in encoders))
     for start in range(0, len(rows), ROWS_AT_ONCE):
         block = slice(start, start + ROWS_AT_ONCE)
         np.concatenate([encoder(rows[block]) for encoder in encoders], 1, out=inputs[block])
     return inputs
+
+
+def _aligned_matrix(rows: int, width: int) -> np.ndarray:
+    """TensorFlow copies an array unless it starts at a multiple of 64 bytes."""
+    memory = np.empty(rows * width + 16, "float32")
+    return memory[-memory.ctypes.data % 64 // 4 :][: rows * width].reshape(rows, width)
 
 
 def _encoder(column: Record, values: Any) -> Callable[[np.ndarray], np.ndarray]:

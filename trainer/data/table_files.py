@@ -26,7 +26,7 @@ PLAIN_NUMBER = re.compile(r"[+-]?\d*[.,]?\d+([eE][+-]?\d+)?")
 CANNOT_GROUP_THOUSANDS = re.compile(r"[.,](\d{1,2}|\d{4,})(?!\d)|(?<!\d)(0?|\d{4,})[.,]\d|\d[eE]")
 # A name, and under it numbers such as 1,5. The sniffer would take that for a title above two columns.
 ONE_COLUMN = re.compile(r'[^,;|\t\n]+(\n( *[+-]?[\d.]+,\d+ *|[^,;|\t\n"]*))*+')
-# By a column's decimal mark, SQL for a `cell` as DuckDB's cast takes it. Any other mark makes the cast fail.
+# By a column's decimal mark, SQL for a `cell` as DuckDB's cast takes it. The cast fails on any other mark.
 CASTABLE = {
     "point": "cell",
     "comma": "replace(replace(cell, '.', '!'), ',', '.')",
@@ -47,20 +47,21 @@ class TableFile:
         # Extensions would be downloaded on demand, and a path must never reach the network.
         self._db = duckdb.connect(config={"autoinstall_known_extensions": False, "autoload_known_extensions": False})
         self._db.execute("SET enable_progress_bar = false")
+        self._fetched: dict[int, np.ndarray] = {}
         try:
             self._source = self._open_parquet() if self.is_parquet else self._open_csv(keep_empty_rows)
-            first_rows = self._db.execute(f"{self._source} LIMIT {SAMPLE_ROWS}")
-            named = {place: column[0] for place, column in enumerate(first_rows.description)}
-            top, self._skipped = [[(cell or "").strip() for cell in row] for row in first_rows.fetchall()], 0
-            if not self.is_parquet:
-                named, self._skipped = _header(top, reading.header)
-            self._numbering = list(named)
-            self._load({place: {row[place] for row in top[self._skipped :]} for place in named}, named)
+            sample = self._db.execute(f"{self._source} LIMIT {SAMPLE_ROWS}")
+            own_names = [column[0] for column in sample.description]
+            top = [[(cell or "").strip() for cell in row] for row in sample.fetchall()]
+            self._header, self._rows_above = (
+                (dict(enumerate(own_names)), 0) if self.is_parquet else _find_header(top, reading.header)
+            )
+            self._load(top[self._rows_above :])
         except duckdb.Error as error:
             raise BadInput(f"{path} cannot be read as a table: {_first_lines(error)} Fix that in the file.") from None
-        if self._skipped:
-            self._check_header(list(named.values()), top[self._skipped - 1 : 20])
-        self.name(list(named.values()))
+        if self._rows_above:
+            self._check_header(top[self._rows_above - 1], top[self._rows_above : 20])
+        self.name(list(self._header.values()))
         if not self.rows:
             raise BadInput(f"{path} has a header but no rows.")
 
@@ -68,7 +69,7 @@ class TableFile:
         if repeated := [name for name, count in Counter(map(key, names)).items() if count > 1]:
             raise BadInput(f"{self.path} has two columns named {repeated[0]}. Rename one.")
         self.names, self._spelled = names, {key(name): name for name in names}
-        self._places = dict(zip(names, self._numbering, strict=True))
+        self._places = dict(zip(names, self._header, strict=True))
 
     def find(self, name: object) -> str:
         if not self.has(name):
@@ -80,9 +81,9 @@ class TableFile:
 
     def cells(self, name: str) -> list[str]:
         """As they are written."""
-        if (place := self._places[name]) not in self._stored:
-            self._store(self._numbering)
-        if place not in self._fetched:
+        if (place := self._places[name]) not in self._fetched:
+            if place not in self._stored:
+                self._store(list(self._header))
             places = self._stored[self._stored.index(place) :][: CELLS_PER_QUERY // self.rows + 1]
             texts = self.arrays(f"SELECT {', '.join(f'c{one}' for one in places)} FROM stored")
             self._fetched = dict(zip(places, texts, strict=True))
@@ -97,41 +98,44 @@ class TableFile:
             self._db.register(name, table)
         return list(self._db.execute(sql).fetchnumpy().values())
 
-    def _load(self, samples: dict[int, set[str]], named: dict[int, str]) -> None:
+    def _load(self, sample: list[list[str]]) -> None:
         """One pass stores the text, and casts the columns whose first cells are plain numbers."""
-        missing, by_mark = self.reading.missing_words(), dict[str, list[int]]()
-        for place, sample in samples.items():
-            if mark := _plain_mark([cell for cell in sample if cell.lower() not in missing], self.is_parquet):
+        missing, as_text, by_mark = self.reading.missing_words(), [], dict[str, list[int]]()
+        for place in self._header:
+            distinct = [cell for cell in {row[place] for row in sample} if cell.lower() not in missing]
+            if mark := _plain_mark(distinct, self.is_parquet):
                 by_mark.setdefault(mark, []).append(place)
-        # To store text takes as long as to read it, and that of amounts is seldom asked for.
-        amounts = {one for places in by_mark.values() for one in places if len(samples[one]) > MAX_NUMBERED_CLASSES}
+            # To store text takes as long as to read it, and that of amounts is seldom asked for.
+            if not mark or len(distinct) <= MAX_NUMBERED_CLASSES:
+                as_text.append(place)
+        self._db.execute("SET VARIABLE missing = ?", [list(missing)])
         casts = [f"{_as_numbers(places, mark)} AS {mark}" for mark, places in by_mark.items()]
-        self._db.execute("SET VARIABLE missing = ?", [[*missing]])
-        self._db.execute("SET VARIABLE names = ?::VARCHAR[]", [[*named.values()][:8]])
-        same = [f"trim(#{place + 1}) = getvariable('names')[{at}]" for at, place in enumerate([*named][:8], 1)]
-        is_header = f"{' AND '.join(same) or 'false'} AS is_header"
-        self._store([place for place in samples if place not in amounts], *casts, is_header)
-        self.rows, self._plain = (
-            int(self.arrays("SELECT count(*) FROM stored")[0][0]),
-            dict[int, tuple[np.ndarray, str]](),
-        )
+        self._store(as_text, *casts, f"{self._is_like_header()} AS is_like_header")
+        self.rows = int(self.arrays("SELECT count(*) FROM stored")[0][0])
+        self._plain: dict[int, tuple[np.ndarray, str]] = {}
         for mark, places in by_mark.items():
-            columns = self.arrays(f"SELECT unnest({mark}) FROM stored")[0].reshape(-1, len(places)).T
-            for place, numbers in zip(places, map(np.ascontiguousarray, columns), strict=True):
-                if np.isfinite(numbers).any() and not np.isinf(numbers).any():
-                    self._plain[place] = numbers, mark
+            numbers = self.arrays(f"SELECT unnest({mark}) FROM stored")[0].reshape(-1, len(places))
+            for at in np.flatnonzero(np.isfinite(numbers).any(0) & ~np.isinf(numbers).any(0)):
+                self._plain[places[at]] = numbers[:, at], mark
+
+    def _is_like_header(self) -> str:
+        """SQL for whether a row starts with the header's cells."""
+        self._db.execute("SET VARIABLE names = ?::VARCHAR[]", [list(self._header.values())])
+        same = [f"trim(#{place + 1}) = getvariable('names')[{at}]" for at, place in enumerate(self._header, 1)]
+        return " AND ".join(same[:8]) or "false"
 
     def _store(self, places: list[int], *computed: str) -> None:
         columns = ", ".join([*(f"#{place + 1} AS c{place}" for place in places), *computed])
         self._db.execute(f"CREATE OR REPLACE TABLE stored AS SELECT {columns} FROM ({self._source})")
-        self._db.execute("DELETE FROM stored WHERE rowid < ?", [self._skipped])
-        self._stored, self._fetched = places, dict[int, np.ndarray]()
+        self._db.execute("DELETE FROM stored WHERE rowid < ?", [self._rows_above])
+        self._stored = places
 
     def _open_parquet(self) -> str:
         self._db.execute("SET VARIABLE path = ?", [glob.escape(str(self.path.resolve()))])
         return "SELECT COLUMNS(*)::VARCHAR FROM read_parquet(getvariable('path'))"
 
     def _open_csv(self, keep_empty_rows: bool) -> str:
+        """SQL for its rows, with what the sniffer found, since that is slow to find again."""
         encoding = self.reading.encoding
         text = paths.read_text(self.path, encoding).rstrip("\x1a")
         if "\0" in text:
@@ -154,15 +158,15 @@ class TableFile:
             self._refuse_uneven_rows(text)
         return query.rstrip("; ")
 
-    def _check_header(self, names: list[str], rows: list[list[str]]) -> None:
-        """`rows` start with the header's."""
-        again = self.arrays("SELECT rowid FROM stored WHERE is_header LIMIT 1")[0] + 1 - self._skipped
-        if len(again) and len(names) > 1 and not _is_data(rows[0], []):
+    def _check_header(self, first: list[str], below: list[list[str]]) -> None:
+        names = list(self._header.values())
+        again = self.arrays("SELECT rowid FROM stored WHERE is_like_header LIMIT 1")[0] + 1 - self._rows_above
+        if len(again) and len(names) > 1 and not _is_data(first, []):
             raise BadInput(f"{self.path} repeats its header in data row {again[0]}. Remove that row.")
-        if self.reading.header is None and _is_data(rows[0], rows[1:]):
+        if self.reading.header is None and _is_data(first, below):
             raise BadInput(
                 f"{self.path} starts with {', '.join(names[:3])}, which look like data and not names. If it has no "
-                f"header, set data.header=false: its columns are then column1 to column{len(rows[0])}. "
+                f"header, set data.header=false: its columns are then column1 to column{len(first)}. "
                 "If those are names, set data.header=true."
             )
 
@@ -171,7 +175,7 @@ class TableFile:
         separator = max(",;\t|", key=text.count)
         reader = csv.reader(io.StringIO(text), delimiter=separator)
         widths = {number: len(row) for number, row in enumerate(reader, 1) if any(row) or len(row) > 1}
-        usual = statistics.mode(widths.values())
+        usual = statistics.mode(widths.values() or [1])
         if odd := [line for line, width in widths.items() if width != usual > 1]:
             raise BadInput(
                 f"{self.path}: line {odd[-1]} has {widths[odd[-1]]} fields, where most have {usual}. Fix or remove it."
@@ -195,12 +199,12 @@ def _as_numbers(places: list[int], mark: str) -> str:
     """
     # The cast alone would take `nan`, `inf` and `1_000`.
     number = f"if(cell < 'A' AND NOT contains(cell, '_'), TRY_CAST({CASTABLE[mark]} AS DOUBLE), NULL)"
-    other = f"if(cell IS NULL OR list_contains(getvariable('missing'), lower(cell)), 'nan', 'inf')::DOUBLE"
+    other = "if(cell IS NULL OR list_contains(getvariable('missing'), lower(cell)), 'nan', 'inf')::DOUBLE"
     cells = ", ".join(f"#{place + 1}" for place in places)
     return f"list_transform([{cells}], lambda cell: coalesce({number}, {other}))"
 
 
-def _header(top: list[list[str]], has_names: bool | None) -> tuple[dict[int, str], int]:
+def _find_header(top: list[list[str]], has_names: bool | None) -> tuple[dict[int, str], int]:
     """The names by their columns' places, and how many rows lie above the data."""
     if has_names is False:
         return {place: f"column{place + 1}" for place in range(len(top[0]))}, 0
