@@ -122,7 +122,8 @@ class TableFile:
         """SQL for whether a row starts with the header's cells."""
         self._db.execute("SET VARIABLE names = ?::VARCHAR[]", [list(self._header.values())])
         same = [f"trim(#{place + 1}) = getvariable('names')[{at}]" for at, place in enumerate(self._header, 1)]
-        return " AND ".join(same[:8]) or "false"
+        # Only within `if` does a comparison that fails spare the others.
+        return f"if({' AND '.join(same[:8]) or 'false'}, true, false)"
 
     def _store(self, places: list[int], *computed: str) -> None:
         columns = ", ".join([*(f"#{place + 1} AS c{place}" for place in places), *computed])
