@@ -1,10 +1,7 @@
 """A CSV or Parquet file as named columns of cells, held by DuckDB."""
 
-import csv
 import glob
-import io
 import re
-import statistics
 import tempfile
 import unicodedata
 import weakref
@@ -14,18 +11,14 @@ from pathlib import Path
 import duckdb
 import numpy as np
 
-from trainer.data import paths
+from trainer.data import table_csv
 from trainer.data.table_reading import Reading
 from trainer.errors import BadInput, suggest
 
 CELLS_PER_QUERY = 10_000  # at least, since a query on a wide table takes milliseconds however little it reads
-MIN_SPECTRUM = 8  # so many rising numbers in a first line are names, such as wavelengths
 MAX_NUMBERED_CLASSES = 20  # more distinct numbers than this are amounts
 SAMPLE_ROWS = 1000
-PLAIN_NUMBER = re.compile(r"[+-]?\d*[.,]?\d+([eE][+-]?\d+)?")
 CANNOT_GROUP_THOUSANDS = re.compile(r"[.,](\d{1,2}|\d{4,})(?!\d)|(?<!\d)(0?|\d{4,})[.,]\d|\d[eE]")
-# A name, and under it numbers such as 1,5. The sniffer would take that for a title above two columns.
-ONE_COLUMN = re.compile(r'[^,;|\t\n]+(\n( *[+-]?[\d.]+,\d+ *|[^,;|\t\n"]*))*+')
 # By a column's decimal mark, SQL for a `cell` as DuckDB's cast takes it. The cast fails on any other mark.
 CASTABLE = {
     "point": "cell",
@@ -54,7 +47,7 @@ class TableFile:
             own_names = [column[0] for column in sample.description]
             top = [[(cell or "").strip() for cell in row] for row in sample.fetchall()]
             self._header, self._rows_above = (
-                (dict(enumerate(own_names)), 0) if self.is_parquet else _find_header(top, reading.header)
+                (dict(enumerate(own_names)), 0) if self.is_parquet else table_csv.find_header(top, reading.header)
             )
             self._load(top[self._rows_above :])
         except duckdb.Error as error:
@@ -137,55 +130,35 @@ class TableFile:
 
     def _open_csv(self, keep_empty_rows: bool) -> str:
         """SQL for its rows, with what the sniffer found, since that is slow to find again."""
-        encoding = self.reading.encoding
-        text = paths.read_text(self.path, encoding).rstrip("\x1a")
-        if "\0" in text:
-            raise BadInput(f"{self.path} is not {encoding} text. Save it as CSV, or set data.encoding, such as utf-16.")
-        # Lines of nothing but separators are a spreadsheet's empty rows. They would mislead the sniffer.
-        text = re.sub(r"\n(?!\Z) *(?=\s*\Z)" if keep_empty_rows else r"(?m)\n(?!\Z)[ \t,;|]*$", "", text)
-        if not (above := re.match(r"([ \t,;|]*\n)*+(?![ \t,;|]*\Z)", text)):
-            raise BadInput(f"{self.path} is empty. Name a file with data in it.")
-        text = text[above.end() :]
-        # `cells` may read this copy again. It has no name, so it is gone however the process ends.
-        copy = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        text = table_csv.tidied_text(self.path, self.reading.encoding, keep_empty_rows)
+        copy = tempfile.NamedTemporaryFile()  # noqa: SIM115, since `cells` may read it again
         weakref.finalize(self, copy.close)
-        Path(name := f"/dev/fd/{copy.fileno()}").write_text(text, encoding="utf-8")
+        Path(copy.name).write_text(text, encoding="utf-8")
         options = "all_varchar = true, header = false, quote = '\"', comment = ''"
-        is_one_column = self.reading.header is not False and ONE_COLUMN.fullmatch(text)
+        is_one_column = self.reading.header is not False and table_csv.ONE_COLUMN.fullmatch(text)
         options += ", delim = ';'" if is_one_column else ""
-        sniffed = self._db.execute(f"SELECT Prompt, len(Columns) FROM sniff_csv('{name}', {options})")
+        sniffed = self._db.execute(f"SELECT Prompt, len(Columns) FROM sniff_csv(?, {options})", [copy.name])
         [(query, width)] = sniffed.fetchall()
         if width == 1 and not is_one_column:
-            self._refuse_uneven_rows(text)
+            table_csv.refuse_uneven_rows(self.path, text)
         return query.rstrip("; ")
 
     def _check_header(self, first: list[str], below: list[list[str]]) -> None:
         names = list(self._header.values())
         again = self.arrays("SELECT rowid FROM stored WHERE is_like_header LIMIT 1")[0] + 1 - self._rows_above
-        if len(again) and len(names) > 1 and not _is_data(first, []):
+        if len(again) and len(names) > 1 and not table_csv.is_data(first, []):
             raise BadInput(f"{self.path} repeats its header in data row {again[0]}. Remove that row.")
-        if self.reading.header is None and _is_data(first, below):
+        if self.reading.header is None and table_csv.is_data(first, below):
             raise BadInput(
                 f"{self.path} starts with {', '.join(names[:3])}, which look like data and not names. If it has no "
                 f"header, set data.header=false: its columns are then column1 to column{len(first)}. "
                 "If those are names, set data.header=true."
             )
 
-    def _refuse_uneven_rows(self, text: str) -> None:
-        """Finding no separator that fits every row, the sniffer takes each line for one cell."""
-        separator = max(",;\t|", key=text.count)
-        reader = csv.reader(io.StringIO(text), delimiter=separator)
-        widths = {number: len(row) for number, row in enumerate(reader, 1) if any(row) or len(row) > 1}
-        usual = statistics.mode(widths.values() or [1])
-        if odd := [line for line, width in widths.items() if width != usual > 1]:
-            raise BadInput(
-                f"{self.path}: line {odd[-1]} has {widths[odd[-1]]} fields, where most have {usual}. Fix or remove it."
-            )
-
 
 def _plain_mark(cells: list[str], is_parquet: bool) -> str | None:
     """A key of CASTABLE, if these are plain numbers that leave no doubt of their decimal mark."""
-    if not all(map(PLAIN_NUMBER.fullmatch, cells)):
+    if not all(map(table_csv.PLAIN_NUMBER.fullmatch, cells)):
         return None
     joined = " ".join(cells)
     marks = [mark for mark, sign in (("point", "."), ("comma", ",")) if sign in joined] or ["none"]
@@ -203,25 +176,6 @@ def _as_numbers(places: list[int], mark: str) -> str:
     other = "if(cell IS NULL OR list_contains(getvariable('missing'), lower(cell)), 'nan', 'inf')::DOUBLE"
     cells = ", ".join(f"#{place + 1}" for place in places)
     return f"list_transform([{cells}], lambda cell: coalesce({number}, {other}))"
-
-
-def _find_header(top: list[list[str]], has_names: bool | None) -> tuple[dict[int, str], int]:
-    """The names by their columns' places, and how many rows lie above the data."""
-    if has_names is False:
-        return {place: f"column{place + 1}" for place in range(len(top[0]))}, 0
-    # A title that a spreadsheet padded with separators fills one cell of its row.
-    first = next((number for number, row in enumerate(top[:20]) if sum(map(bool, row)) > 1), 0)
-    return {place: cell for place, cell in enumerate(top[first]) if cell}, first + 1
-
-
-def _is_data(first: list[str], rows: list[list[str]]) -> bool:
-    """Whether a first line is mostly numbers, other than a count or a spectrum, and values that occur below it."""
-    numbers = [float(cell.replace(",", ".")) for cell in first if PLAIN_NUMBER.fullmatch(cell)]
-    steps = np.diff(numbers)
-    is_count = all(steps == 1) and all(number.is_integer() for number in numbers)
-    are_names = is_count or (len(numbers) >= MIN_SPECTRUM and (all(steps > 0) or all(steps < 0)))
-    recurring = sum(cell in below for cell, *below in zip(first, *rows, strict=True) if any(map(str.isalpha, cell)))
-    return 2 * (recurring + (0 if are_names and not recurring else len(numbers))) >= sum(map(bool, first)) > 0
 
 
 def _first_lines(error: Exception) -> str:
