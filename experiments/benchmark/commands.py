@@ -1,11 +1,11 @@
 """Times each command as a whole process, on an input and on one ten times as large, beside a plain Keras script that
-does the same. Prints a Markdown table. Name some rows, or none for all."""
+does the same. Prints a Markdown table."""
 
+import argparse
 import contextlib
 import os
 import shutil
 import struct
-import sys
 import tempfile
 from pathlib import Path
 
@@ -103,6 +103,7 @@ def write_inputs(scale: int) -> None:
     Path("idx/train-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 0x801, rows) + y.tobytes())
     numbers = ", ".join(f"round(random() * 100, 3) AS n{index}" for index in range(12))
     labels = "'c' || (range % 9) AS colour, 'k' || (range % 30) AS kind, 'y' || (range % 3) AS label"
+    duckdb.sql("SET enable_progress_bar = false")
     duckdb.sql(f"COPY (SELECT {numbers}, {labels} FROM range({100_000 * scale})) TO 'table.csv'")
     Path("text.txt").write_bytes(random.integers(ord("a"), ord("z") + 1, 10**6 * scale, "uint8").tobytes())
     picture = tf.io.encode_jpeg(random.integers(256, size=(128, 128, 3), dtype="uint8")).numpy()
@@ -123,27 +124,39 @@ def script(text: str) -> float:
     return python("-c", f"{PRELUDE}\n{text}\nos._exit(0)").seconds
 
 
-def measure(name: str, scale: int) -> list[str]:
+def measure(name: str, scale: int) -> list[float]:
+    """Our seconds and the plain script's, with NaN for what is not timed."""
     ours, plain = ROWS[name]
     if scale > 1 and name in SAME_AT_ANY_SIZE:
-        return ["", ""]
+        return [np.nan, np.nan]
     if name == "compare":
         copy_run(20 * scale)
     seconds = script(ours) if isinstance(ours, str) else command(*ours).seconds
-    return [f"{seconds:.1f}", f"{script(plain):.1f}" if plain else ""]
+    return [seconds, script(plain) if plain else np.nan]
 
 
-def main() -> None:
-    cells: dict[str, list[str]] = {}
+def one_round(names: list[str]) -> list[list[float]]:
+    """With new inputs and an empty cache, so that no round gains from the one before."""
+    rows: list[list[float]] = [[] for _ in names]
     for scale in (1, 10):
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             os.environ["XDG_CACHE_HOME"] = folder
             write_inputs(scale)
-            for name in sys.argv[1:] or ROWS:
-                cells.setdefault(name, []).extend(measure(name, scale))
+            for name, row in zip(names, rows, strict=True):
+                row += measure(name, scale)
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", choices=ROWS, help="of rows; by default, all")
+    parser.add_argument("--rounds", type=int, default=2, help="of which each cell's fastest counts")
+    options = parser.parse_args()
+    names = options.names or list(ROWS)
+    fastest = np.min([one_round(names) for _ in range(options.rounds)], 0)
     print("| Seconds | `trainer` | plain Keras | `trainer`, 10x | plain Keras, 10x |\n|---|---|---|---|---|")
-    for name, row in cells.items():
-        print(f"| {name} | {' | '.join(row)} |")
+    for name, row in zip(names, fastest, strict=True):
+        print(f"| {name} | {' | '.join('' if np.isnan(seconds) else f'{seconds:.1f}' for seconds in row)} |")
 
 
 if __name__ == "__main__":
