@@ -25,8 +25,9 @@ def compile_model(
     """A config without an optimizer compiles the model for scoring, with one that needs no memory."""
     optimizer = make_optimizer(config, updates) if config.optimizer else keras.optimizers.SGD()
     own_compile.refuse_unused_optimizer(model, config)
-    refuse_unknown_outputs("loss", config.loss, model)
-    refuse_unknown_outputs("metrics", config.metrics, model)
+    if not has_own_objective(model):
+        refuse_unknown_outputs("loss", config.loss, model)
+        refuse_unknown_outputs("metrics", config.metrics, model)
     if data and uses_preset(config):
         model.compile(optimizer, **_preset_objective(config, data, y_pred))
     elif has_own(model, "compile") and model.compiled:
