@@ -437,3 +437,13 @@ def test_a_run_of_an_earlier_release_keeps_its_reading_of_a_file(cli, source):
     for epochs in (2, 3):
         cli("resume", "run", f"train.epochs={epochs}")
     assert json.loads(cli("evaluate", "run").out)["loss"] == pytest.approx(summary("run")["metrics"]["val_loss"], 1e-4)
+
+
+def test_no_pass_over_images_autotunes_since_its_end_could_stall(cli, monkeypatch):
+    seen, iterate = [], type(tf.data.Dataset.range(1)).__iter__
+    monkeypatch.setattr(
+        tf.data.Dataset, "__iter__", lambda self: seen.append(self.options().autotune.enabled) or iterate(self)
+    )
+    cli(*image_folder(), "train.epochs=1", "run_dir=run")
+    cli("predict", "run", "images")
+    assert set(seen) == {False}

@@ -86,6 +86,16 @@ def own_rows(order: np.ndarray, batch_size: int, devices: Devices) -> tuple[np.n
     return own, max(end - start, 1)
 
 
+def without_autotuning(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """With autotuning on, dropping an iterator waits for the tuner's thread, which can sleep for a minute.
+
+    Without it, AUTOTUNE means as many parallel calls as there are cores.
+    """
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
+
+
 def gatherer(arrays: Nest) -> Callable[[tf.Tensor], Nest]:
     """Picks rows of dense or ragged tensors, inside a dataset's `map`.
 
@@ -155,7 +165,7 @@ def some_inputs(batches: Batches) -> Nest:
     if isinstance(batches, Arrays):
         return first_rows(batches.tensors[0], 2)
     with on_host():
-        dataset = batches.open_pass(0)
+        dataset = without_autotuning(batches.open_pass(0))
         x = next(iter(dataset.take(1)), blank(dataset.element_spec, rows=2))[0]  # a worker's share may be empty
     return first_rows(x, 2)
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from trainer.aliases import Nest
 from trainer.data import paths
-from trainer.data.batches import Stream, gatherer, own_rows
+from trainer.data.batches import Stream, gatherer, own_rows, without_autotuning
 from trainer.data.examples import Description, Examples, Inputs, split
 from trainer.data.splits import HELD_OUT, TRAIN, named
 from trainer.devices import HOST, Devices
@@ -109,15 +109,18 @@ def _hidden(name: str) -> bool:
 
 
 def _images_in(folder: Path) -> list[str]:
-    """At any depth. Directory entries know their kind, and cost a tenth of what paths do."""
-    files = []
-    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+    """At any depth. Directory entries know their kind, which spares a system call for each file."""
+    try:
+        entries, files = sorted(os.scandir(folder), key=lambda entry: entry.name), []
+    except OSError as error:
+        raise BadInput(f"Cannot list {folder}: {error.strerror}. Make it readable, or move it away.") from None
+    for entry in entries:
         if _hidden(entry.name):
             continue
         if entry.is_dir(follow_symlinks=False):
             files += _images_in(Path(entry))
         elif entry.name.lower().endswith(SUFFIXES) and entry.is_file():
-            files.append(entry.path)
+            files.append(str(folder / entry.name))
     return files
 
 
@@ -139,7 +142,7 @@ def _check_readable(files: np.ndarray, devices: Devices = HOST) -> None:
     """One pass up front, so that a corrupt image is named now and not an hour into the run."""
     own = files[devices.worker :: devices.workers]
     size = tf.function(lambda file: (file, tf.size(_pixels(tf.io.read_file(file)))), autograph=False)
-    readable = _names(own).map(size, 4).ignore_errors().batch(1024)
+    readable = _names(own).map(size, PARALLEL).ignore_errors().batch(1024)
     good = {name.decode() for names, _ in readable for name in names.numpy()}
     if bad := sorted(
         file for found in devices.all_gather([file for file in own if file not in good]) for file in found
@@ -159,7 +162,7 @@ def _all_decoded(files: np.ndarray, shape: list[int]) -> tf.Tensor:
 
 
 def _names(files: np.ndarray) -> tf.data.Dataset:
-    return tf.data.Dataset.from_tensor_slices(tf.constant(files, tf.string))
+    return without_autotuning(tf.data.Dataset.from_tensor_slices(tf.constant(files, tf.string)))
 
 
 class ImageFiles:

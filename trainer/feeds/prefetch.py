@@ -7,7 +7,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from trainer.aliases import Batch, Nest
-from trainer.data.batches import map_present
+from trainer.data.batches import map_present, without_autotuning
 from trainer.devices import Devices, on_host
 from trainer.feeds import resident
 from trainer.feeds.shards import split
@@ -21,16 +21,6 @@ def can_prefetch(spec: Nest, devices: Devices) -> bool:
     """Strings, and the indices of ragged and sparse tensors, are needed on the host."""
     dense = all(isinstance(one, tf.TensorSpec) and one.dtype != tf.string for one in tf.nest.flatten(spec))
     return devices.kind == "GPU" and dense
-
-
-def without_autotuning(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """With autotuning on, dropping an iterator waits for the tuner's thread, which can sleep for a minute.
-
-    Without it, AUTOTUNE means as many parallel calls as there are cores.
-    """
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    return dataset.with_options(options)
 
 
 class Prefetcher:

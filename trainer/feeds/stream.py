@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from trainer.aliases import Batch, Nest
-from trainer.data.batches import Stream, blank, rows_of, steps_per_pass
+from trainer.data.batches import Stream, blank, rows_of, steps_per_pass, without_autotuning
 from trainer.devices import Devices, on_host
 from trainer.errors import BadInput
 from trainer.feeds.feed import Feed, Position
-from trainer.feeds.prefetch import Prefetcher, can_prefetch, without_autotuning
+from trainer.feeds.prefetch import Prefetcher, can_prefetch
 from trainer.feeds.shards import Shard, split
 
 Upcoming = list[tf.experimental.Optional]  # the next batch: whole, or one part on each GPU

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.aliases import Batch
-from trainer.data.batches import Arrays, Batches, leaves_of, map_present, some_inputs
+from trainer.data.batches import Arrays, Batches, leaves_of, map_present, some_inputs, without_autotuning
 from trainer.data.examples import Description
 from trainer.devices import Devices, cudnn, on_host
 from trainer.models.hooks import has_own_objective
@@ -58,7 +58,7 @@ def assess(model: keras.Model, data: Batches, description: Description, devices:
 def _batches(data: Batches) -> Iterator[Batch]:
     if not isinstance(data, Arrays):
         with on_host():
-            batches = iter(data.open_pass(0))
+            batches = iter(without_autotuning(data.open_pass(0)))
         yield from batches
         return
     rows = max(BATCH_VALUES // leaves_of(data.tensors)[0].shape[1:].num_elements(), data.batch_size)

@@ -16,6 +16,7 @@ import tensorflow as tf
 from trainer.aliases import Nest
 from trainer.compilation.compiler import Compiler
 from trainer.data import paths, text_files
+from trainer.data.batches import without_autotuning
 from trainer.data.examples import Inputs
 from trainer.devices import cudnn, on_host
 from trainer.errors import BadInput
@@ -94,7 +95,7 @@ def as_text(value: str) -> str:
 
 def _batches(x: Inputs) -> Iterator[Nest]:
     if isinstance(x, tf.data.Dataset):
-        yield from (batch[0] for batch in x)
+        yield from (batch[0] for batch in without_autotuning(x))
         return
     rows = max(BATCH_VALUES // x[0].size, 32)
     yield from (x[start : start + rows] for start in range(0, len(x), rows))
