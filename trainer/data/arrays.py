@@ -13,13 +13,14 @@ import numpy as np
 from trainer.aliases import UserData
 from trainer.data import paths, sequences
 from trainer.data.examples import Description, Examples, Inputs, is_one_hot, require_finite, split, task_of
+from trainer.data.splits import VALIDATION
 from trainer.errors import BadInput, suggest
 
 IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 GZIP_START = b"\x1f\x8b"
 # What macOS and Windows leave beside a file, under nearly its name.
 SIDE_FILE = re.compile(r"\..*|.*zone\.identifier", re.IGNORECASE)
-VALIDATION_SUFFIXES = [f"_{name}" for name in ("val", "valid", "validation", "dev", "eval")]
+VALIDATION_SUFFIXES = [f"_{name}" for name in VALIDATION]
 STATISTICS_VALUES = 20_000_000  # enough to standardise by, and quick for any size of data
 
 

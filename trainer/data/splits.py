@@ -1,9 +1,10 @@
-"""Telling folders such as train/ and val/ from classes. Nothing here loads TensorFlow."""
+"""The names that splits go by, such as train/ and val/ or x_val. Nothing here loads TensorFlow."""
 
 from collections.abc import Iterable
 
 TRAIN = ("train", "training")
-HELD_OUT = ("val", "valid", "validation", "dev", "eval", "test", "testing")  # the first that is there validates
+VALIDATION = ("val", "valid", "validation", "dev", "eval")
+HELD_OUT = (*VALIDATION, "test", "testing")  # the first that is there validates
 
 
 def named(names: Iterable[str], kind: tuple[str, ...]) -> list[str]:
