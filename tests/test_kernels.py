@@ -508,16 +508,34 @@ def test_head(rows, depth, classes, most_rows, capped, threads):
         logits = 30 * tf.tanh(logits / 30) if capped else logits
         loss = tf.reduce_logsumexp(logits, -1) - tf.gather(logits, labels, batch_dims=1)
     expected = [loss, tf.argmax(logits, -1), *tape.gradient(loss, exact, tf.constant(grad, tf.float64))]
-    sizes = {"most_rows": most_rows, "grad_rows": rows, "grad_c": classes, "threads": threads}
+    sizes = {"most_rows": most_rows, "grad_rows": rows, "grad_c": classes, "threads": threads, "pairs": 0}
     found = bridge.op("head", "head")(x, kernel, bias, 30.0 if capped else None, labels, grad, **sizes)
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=2e-5 * np.abs(theirs).max(initial=1))
 
 
+@cases(20)
+@given(st.sampled_from([0, 1, 17, 130]), channels, channels | st.just(403), st.integers(1, 140), thread_counts)
+def test_the_head_in_bfloat16_rounds_each_factor_and_sums_in_float32(rows, depth, classes, most_rows, threads):
+    x, kernel, grad = normal((rows, depth), (classes, depth), rows)
+    kernel, labels = kernel / np.float32(depth**0.5), np.arange(rows) * 7 % classes
+    left, right = (in_bfloat16(one).numpy().astype(float) for one in (tf.constant(x), tf.constant(kernel)))
+    logits = left @ right.T
+    surprise, chosen = np.log(np.exp(logits).sum(1, keepdims=True)) - logits, np.eye(classes)[labels]
+    logits_grad = (np.exp(-surprise) - chosen) * grad[:, None]
+    sizes = {"most_rows": most_rows, "grad_rows": rows, "grad_c": classes, "threads": threads, "pairs": 1}
+    loss, _, x_grad, kernel_grad, _ = bridge.op("head", "head")(x, kernel, None, None, labels, grad, **sizes)
+    np.testing.assert_allclose(loss, (surprise * chosen).sum(1), atol=1e-5)
+    # The gradient of each logit is rounded too, by half of bfloat16's last place at most.
+    for ours, first, second in ((x_grad, logits_grad, right), (kernel_grad, logits_grad.T, left)):
+        assert ours.shape == (first @ second).shape
+        assert (np.abs(ours - first @ second) <= 2**-8 * np.abs(first) @ np.abs(second) + 1e-5).all()
+
+
 def test_the_head_refuses_a_label_that_is_no_class():
     with pytest.raises(tf.errors.InvalidArgumentError, match="TrainerHead takes"):
         bridge.op("head", "head")(
-            tf.ones([1, 2]), tf.ones([3, 2]), None, None, [3], None, most_rows=1, grad_rows=0, grad_c=0
+            tf.ones([1, 2]), tf.ones([3, 2]), None, None, [3], None, most_rows=1, grad_rows=0, grad_c=0, pairs=0
         )
 
 

@@ -7,6 +7,7 @@ from support import *
 
 from trainer.compilation import operations, space
 from trainer.compilation.plan import Plan, Savings
+from trainer.compilation.precision import LEAST_VOCABULARY
 from trainer.compilation.rewrites import attention_forms
 from trainer.compilation.savings import projection
 from trainer.engine import footprint, gradient_sample
@@ -69,6 +70,31 @@ def test_a_chunked_loss_is_keras_s_without_the_whole_logits(small_chunks, mode, 
     assert compiler.chunked_logits and not any(logits.op in ops for logits in compiler.chunked_logits)
     passes = [op for op in ops if op.type in (*operations.LOOPS, "TrainerHead") and "compile_loss" in op.name]
     assert len(passes) == (2 if case == "squared" else 1)
+
+
+def tied():
+    """Of its products, only that with the table is wide enough to be rounded."""
+    table, ids = layers.ReversibleEmbedding(LEAST_VOCABULARY, 8, name="table"), keras.Input((7,), dtype="int32")
+    model = keras.Model(ids, table(layers.Dense(8, "tanh")(table(ids)), reverse=True))
+    model.compile(keras.optimizers.SGD(0.5), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    return model
+
+
+@pytest.mark.parametrize("chunks", [CHUNKED, []])
+def test_the_looked_up_rows_of_a_tied_table_are_added_to_its_gradient_in_place(chunks):
+    model, _ = assert_like_keras(tied, sequences, [*KERNELS, *chunks])
+    kinds = {op.type for op in running_ops(model)[0]}
+    assert "TensorScatterAdd" in kinds and "UnsortedSegmentSum" not in kinds
+
+
+def test_bfloat16_products_reach_the_projection_to_a_vocabulary_unless_it_is_kept():
+    def table_after(*overrides):
+        fit(model := seeded(tied), **sequences(), shuffle=False, overrides=[*KERNELS, *CHUNKED, *overrides])
+        return model.get_layer("table").embeddings.numpy()
+
+    exact, lower = table_after(), "compile.precision=bfloat16_products"
+    assert 1e-6 < np.abs(table_after(lower) - exact).max() < 1e-3
+    np.testing.assert_array_equal(table_after(lower, "compile.keep_float32=[table]"), exact)
 
 
 def test_a_metric_that_needs_all_logits_keeps_the_loss_whole(capsys):

@@ -142,7 +142,8 @@ class Compiler:
         return rewrites.substitutes(self.model, self.plan.rewrites, self.target, self._float32_layers())
 
     def _float32_layers(self) -> list[keras.Layer]:
-        return precision.float32_layers(self.model, self.plan.keep_float32) if self.plan.precision else []
+        plan = self.plan
+        return precision.float32_layers(self.model, plan.precision, plan.keep_float32) if plan.precision else []
 
     def _rewritten(self, substitute: rewrites.Substitute, /, *arguments: object, **named: object) -> object:
         result = substitute(*arguments, **named)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from trainer.compilation.chunks import Chunk, over_chunks
 from trainer.compilation.rewrites import products
 from trainer.compilation.rewrites.base import Target, with_gradient
-from trainer.compilation.rewrites.on_kernels import convolution, loss
+from trainer.compilation.rewrites.on_kernels import loss
 from trainer.compilation.rewrites.on_kernels.shortcuts import replace
 from trainer.compilation.savings.early_values import detach
 from trainer.kernels import bridge
@@ -59,8 +59,7 @@ class Projection:
         x = tf.cast(tf.reshape(self.x, [-1, self.x.shape[-1]]), self.logits.dtype)
         # XLA and a GPU check nothing. The step checks a lookup such as this for them, but only outside loops.
         labels = tf.gather(tf.range(self.logits.shape[-1], dtype=tf.int64), tf.reshape(labels, [-1]), name="labels")
-        is_on_kernel = self.target.has_kernel_for(x) and not self.target.bfloat16_products
-        score, values = self._on_kernel if is_on_kernel else self._in_a_loop, []
+        score, values = self._on_kernel if self.target.has_kernel_for(x) else self._in_a_loop, []
 
         def forward(x: tf.Tensor, *weights: tf.Tensor) -> tuple:
             scored = score(x, list(weights), labels, None)
@@ -95,11 +94,7 @@ class Projection:
         return [tf.cast(tf.convert_to_tensor(weight), self.logits.dtype) for weight in found]
 
     def _project(self, rows: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor | None = None) -> tf.Tensor:
-        if self.target.has_kernel_for(rows):
-            window = convolution.Window(transposed=self.is_tied, bfloat16=self.target.bfloat16_products)
-            pixels = convolution.convolve(convolution.as_pixels(rows, rows.shape[1]), kernel[None, None], bias, window)
-            logits = tf.reshape(pixels, [-1, self.logits.shape[-1]])
-        elif self.is_tied:
+        if self.is_tied:
             logits = tf.matmul(rows, kernel, transpose_b=True)
         else:
             logits = products.project(rows, kernel, bias, self.target)
@@ -130,6 +125,14 @@ class Projection:
         kernel, bias, trains = by_class(weights[0]), [*weights, None][1], self.trains and grad is not None
         sizes = {"grad_rows": 0 if grad is None else keras.ops.shape(x)[0], "grad_c": kernel.shape[0] * trains}
         losses, best, x_grad, kernel_grad, bias_grad = bridge.op("head", "head")(
-            x, kernel, bias, self.cap, labels, grad, most_rows=self.most_rows, **sizes
+            x,
+            kernel,
+            bias,
+            self.cap,
+            labels,
+            grad,
+            most_rows=self.most_rows,
+            pairs=self.target.bfloat16_products,
+            **sizes,
         )
         return Scored(losses, best, [x_grad, *[by_class(kernel_grad), bias_grad][: len(weights) * trains]])

@@ -1,6 +1,7 @@
 """A projection to classes, its softmax cross-entropy and their gradients, with the logits of a few rows at a time.
 
 The logits have a line for each class, so a vector runs along the rows. Each thread has its own range of classes.
+With `pairs`, the factors of each product are rounded to bfloat16 a block at a time, so no copy of the kernel exists.
 """
 
 import math
@@ -8,10 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainer.kernels.base.bfloat16 import pair_halves
 from trainer.kernels.base.functions import exp, tanh
 from trainer.kernels.base.native import Arguments, Pointer, address, ceil_div, inline, jit, share
 from trainer.kernels.base.op import op
-from trainer.kernels.base.product import ADD, PANEL, STORE, matmul, pack, packed_size
+from trainer.kernels.base.product import ADD, PAIRS, PANEL, STORE, matmul, pack, packed_size
 from trainer.kernels.base.threads import in_parallel
 from trainer.kernels.base.vectors import LANES, add_all, clear, copy, first, load, splat, store, total, where
 
@@ -36,14 +38,38 @@ def _fits(a: Arguments) -> bool:
     for row in range(a.rows):
         wrong += not 0 <= a.labels[row] < a.c
     has_sizes = a.grad_rows == (a.rows if address(a.grad) else 0) and (a.grad_c == 0 or a.grad_c == a.c)
-    return wrong == 0 and has_sizes and a.most_rows > 0 and 0 < a.c <= MOST_CLASSES
+    return wrong == 0 and has_sizes and a.most_rows > 0 and a.pairs <= 1 and 0 < a.c <= MOST_CLASSES
 
 
-def _sizes(a: Arguments) -> tuple[int, int, int, int]:
+def _sizes(a: Arguments) -> tuple[int, int, int, int, int]:
     rows = ceil_div(a.rows, max(ceil_div(a.rows, max(a.most_rows, 1)), 1))
     # An odd number of panels keeps the lines apart in the cache.
     line = (ceil_div(rows, PANEL) | 1) * PANEL
-    return line, max(packed_size(a.depth, rows), packed_size(rows, a.depth)), packed_size(CLASSES, a.depth), 3
+    packed = max(packed_size(a.depth, rows), packed_size(rows, a.depth))
+    return line, packed, packed_size(CLASSES, a.depth), 3, a.pairs * max(CLASSES, line) * max(a.depth, CLASSES)
+
+
+@inline
+def _terms(a: Arguments, count: int) -> int:
+    """Of a product that sums over so many."""
+    return ceil_div(count, 1 + a.pairs)
+
+
+@jit
+def _for_sums_along(a: Arguments, task: int, matrix: Pointer, rows: int, length: int, step: int) -> Pointer:
+    """A factor whose rows are each summed over. It keeps its step, and lasts until the task asks for the next."""
+    rounded, half = a.rounded + task * a.rounded_size, _terms(a, length)
+    for row in range(rows * a.pairs):
+        pair_halves(rounded + row * step, matrix + row * step, length, half, 0, half)
+    return rounded if a.pairs else matrix
+
+
+@jit
+def _for_sums_down(a: Arguments, task: int, matrix: Pointer, rows: int, step: int) -> Pointer:
+    """The same for a sum over its rows."""
+    rounded, half = a.rounded + task * a.rounded_size, _terms(a, rows) * step
+    pair_halves(rounded, matrix, rows * step, half, 0, half * a.pairs)
+    return rounded if a.pairs else matrix
 
 
 @inline
@@ -62,8 +88,10 @@ def _score(shared: tuple, task: int, _: int) -> None:
     clear(sums, a.line)
     clear(bests, a.line)
     for low in range(start, stop, CLASSES):
-        count, logits, weights = min(CLASSES, stop - low), a.logits + low * a.line, a.kernel + low * a.depth
-        matmul(logits, a.line, weights, a.depth, 1, a.packed, PANEL, a.depth * PANEL, count, chunk.rows, a.depth, STORE)
+        count, logits = min(CLASSES, stop - low), a.logits + low * a.line
+        weights = _for_sums_along(a, task, a.kernel + low * a.depth, count, a.depth, a.depth)
+        terms, mode = _terms(a, a.depth), STORE + a.pairs * PAIRS
+        matmul(logits, a.line, weights, a.depth, 1, a.packed, PANEL, terms * PANEL, count, chunk.rows, terms, mode)
         for i in range(0, chunk.rows, LANES):
             before, best = load(highests + i), load(bests + i)
             highest, part = before, splat(0.0)
@@ -128,19 +156,22 @@ def _differentiate(shared: tuple, task: int, _: int) -> None:
     for low in range(start, stop, CLASSES):
         count, grads = min(CLASSES, stop - low), a.logits + low * a.line
         _through_softmax(a, chunk, low, count)
-        pack(weights, a.kernel + low * depth, count, depth, depth, 1)
-        matmul(x_grad, depth, grads, 1, a.line, weights, PANEL, count * PANEL, rows, depth, count, ADD)
+        terms, mode = _terms(a, count), ADD + a.pairs * PAIRS
+        pack(weights, _for_sums_down(a, task, a.kernel + low * depth, count, depth), terms, depth, depth, 1)
+        left = _for_sums_down(a, task, grads, count, a.line)
+        matmul(x_grad, depth, left, 1, a.line, weights, PANEL, terms * PANEL, rows, depth, terms, mode)
         if a.grad_c:
-            own, mode = a.kernel_grad + low * depth, ADD if chunk.start else STORE
-            matmul(own, depth, grads, a.line, 1, a.packed, PANEL, rows * PANEL, count, depth, rows, mode)
+            own, left = a.kernel_grad + low * depth, _for_sums_along(a, task, grads, count, rows, a.line)
+            terms, mode = _terms(a, rows), (ADD if chunk.start else STORE) + a.pairs * PAIRS
+            matmul(own, depth, left, a.line, 1, a.packed, PANEL, terms * PANEL, count, depth, terms, mode)
 
 
 @op(
     "x[rows depth] kernel[c depth] bias[c]? cap[]? labels[rows]:int64 grad[rows]?"
     " -> loss[rows] best[rows]:int64 x_grad[grad_rows depth] kernel_grad[grad_c depth] bias_grad[grad_c]"
     " | logits[c line] packed[packed_size] weights[threads weights_size]"
-    " statistics[threads three line] x_grads[threads line depth]",
-    "most_rows grad_rows grad_c",
+    " statistics[threads three line] x_grads[threads line depth] rounded[threads rounded_size]",
+    "most_rows grad_rows grad_c pairs",
     _fits,
     _sizes,
 )
@@ -152,11 +183,12 @@ def head(a: Arguments) -> None:
     for number in range(_chunks(a) if a.rows else 0):
         start, stop = share(a.rows, number, _chunks(a))
         chunk, x = Chunk(start, stop - start), a.x + start * a.depth
-        pack(a.packed, x, a.depth, chunk.rows, 1, a.depth)
+        along = _for_sums_along(a, 0, x, chunk.rows, a.depth, a.depth)
+        pack(a.packed, along, _terms(a, a.depth), chunk.rows, 1, a.depth)
         in_parallel(_score, a.threads, a.threads, (a, chunk))
         _join(a, chunk)
         if address(a.grad):
-            pack(a.packed, x, chunk.rows, a.depth, a.depth, 1)
+            pack(a.packed, _for_sums_down(a, 0, x, chunk.rows, a.depth), _terms(a, chunk.rows), a.depth, a.depth, 1)
             in_parallel(_differentiate, a.threads, a.threads, (a, chunk))
             copy(a.x_grad + start * a.depth, a.x_grads, chunk.rows * a.depth)
             for task in range(1, a.threads):
