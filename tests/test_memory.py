@@ -385,6 +385,13 @@ def test_a_large_step_starts_lean_and_takes_up_kernels_once_they_are_compiled(mo
     assert last.kernels and last.savings.chunked_loss
 
 
+def test_a_large_step_that_must_have_kernels_starts_on_the_plan_that_it_would_with_them_compiled(monkeypatch, clock):
+    monkeypatch.setattr(space, "LARGE_FORWARD_BYTES", 0)
+    monkeypatch.setattr(Library, "has", lambda *_: False)
+    fit(language_model(), **sequences(12), overrides=["compile.kernels=true"])
+    assert clock.ran[0].kernels and not clock.ran[0].jit_compile
+
+
 def test_a_resumed_run_keeps_its_savings(monkeypatch, cli):
     needing(monkeypatch, 10)
     cli("train.steps=4", "compile.memory_limit_mb=400", "run_dir=run")

@@ -58,7 +58,8 @@ def _open(config: Config, ready: Prepared, resumed: Record | None, savings: Savi
     space = ready.plans(config.compile, savings)
     cheapest, side_effect = space.cheapest_to_start(), ready.situation.hazards.side_effect
     lean = [] if side_effect or config.deterministic else space.leanest()
-    awaited = next((plan for plan in lean if _waits_for_kernels(ready, plan)), None)
+    # Where kernels are asked for, every other plan would have to wait for them as well.
+    awaited = next((plan for plan in lean if not config.compile.kernels and _waits_for_kernels(ready, plan)), None)
     cheapest = list(dict.fromkeys(plan for plan in [*lean, *cheapest] if plan != awaited))
     weights, flops = ready.situation.weights, ready.situation.flops_per_step
     standings = Standings(Trial(cheapest[0]), cheapest[0], "guessed", weights=weights, flops=flops, awaited=awaited)
