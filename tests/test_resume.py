@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 from support import *
 
+from trainer.errors import BadInput
+from trainer.run import resuming
 from trainer.storage import checkpoints
 
 BUSY = ["train.batch_size=16", "train.accumulation_steps=2", "optimizer.use_ema=true", "deterministic=true"]
@@ -227,6 +229,44 @@ def test_a_full_disk_leaves_the_last_checkpoint_intact(cli, process):
     assert summary("run")["status"] == "failed"
     cli("resume", "run")
     assert (summary("run")["resumed_from_step"], summary("run")["steps"]) == (5, 9)
+
+
+def with_lora(seed, epochs, folder="run", **more):
+    model = seeded(lambda: classifier(keras.layers.Dense(8, "tanh", lora_rank=2, name="adapted")), seed)
+    keras.utils.set_random_seed(0)
+    overrides = [*GRAPH, f"run_dir={folder}", "checkpoint.every_steps=2"]
+    fit(model, *classes(), batch_size=8, epochs=epochs, overrides=overrides, **more)
+    return model
+
+
+@pytest.fixture
+def any_frozen_weight_is_large(monkeypatch):
+    monkeypatch.setattr(resuming, "LEAST_FROZEN_VALUES", 1)
+
+
+def test_frozen_weights_are_stored_once_and_read_only_if_the_script_has_others(any_frozen_weight_is_large):
+    with_lora(0, 1)
+    [shared] = Path("run/checkpoints").glob("frozen-*")
+    assert [shape for _, shape in tf.train.list_variables(str(shared / "tensors"))] == [[8, 8]]
+    assert [8, 8] not in [shape for _, shape in tf.train.list_variables(str(newest() / "tensors"))]
+    assert_same_weights(with_lora(1, 2), with_lora(0, 2, "two"), 0)
+
+    (shared / "tensors.index").write_text("damaged")
+    with pytest.raises(BadInput, match=r"frozen-.* is missing or damaged"):
+        with_lora(1, 3)
+    assert_same_weights(with_lora(0, 3), with_lora(0, 3, "three"), 0)
+
+
+def test_frozen_weights_that_no_checkpoint_refers_to_are_removed(any_frozen_weight_is_large):
+    class Shrinking(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            [kernel] = self.model.get_layer("adapted").non_trainable_weights
+            kernel.assign(kernel / 2)
+
+    with_lora(0, 2, callbacks=[Shrinking()])
+    assert len(list(Path("run/checkpoints").glob("frozen-*"))) == 1
+    resumed, whole = (with_lora(0, 3, folder, callbacks=[Shrinking()]) for folder in ("run", "whole"))
+    assert_same_weights(resumed, whole, 0)
 
 
 def test_an_unwritable_folder(cli):

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -86,7 +87,11 @@ def of_data(feed: Feed) -> str:
 
 
 def of_weights(model: keras.Model) -> str:
-    return of_tensors([weight.value.read_value() for weight in model.weights])
+    return of_variables(model.weights)
+
+
+def of_variables(variables: Iterable[keras.Variable]) -> str:
+    return of_tensors([one.value.read_value() for one in variables])
 
 
 def of_tensors(nest: Nest) -> str:

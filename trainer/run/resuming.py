@@ -27,6 +27,8 @@ from trainer.storage.checkpoints import Checkpoint
 from trainer.storage.run_folder import RunFolder
 
 TIMING_SAMPLES = 256
+# Fewer frozen values take no time to write, and are safer with a copy in each checkpoint.
+LEAST_FROZEN_VALUES = 2**24
 
 
 def _named(state: State, config: Config) -> dict[str, keras.Variable]:
@@ -39,7 +41,16 @@ def _named(state: State, config: Config) -> dict[str, keras.Variable]:
 def _base_digest(config: Config, model: keras.Model) -> str | None:
     """Stands in a checkpoint for the weights that it leaves out."""
     base = frozen_base(config, model)
-    return identity.of_tensors([weight.value.read_value() for weight in base]) if base else None
+    return identity.of_variables(base) if base else None
+
+
+def _large_frozen(state: State, named: dict[str, keras.Variable]) -> Record | None:
+    """Says which of the variables are stored once, for all checkpoints."""
+    unchanging = {id(one) for one in state.model.non_trainable_weights if state.probe.only_reads(one)}
+    frozen = {name: one for name, one in named.items() if id(one) in unchanging}
+    if sum(math.prod(one.shape) for one in frozen.values()) < LEAST_FROZEN_VALUES:
+        return None
+    return {"names": list(frozen), "digest": identity.digest([*frozen, identity.of_variables(frozen.values())])}
 
 
 class Keeper:
@@ -116,7 +127,7 @@ class Keeper:
                 f"The weights of {config.train.initial_weights or config.model['name']} have changed since this run "
                 "began, and its LoRA checkpoint fits only the earlier ones. Restore those, or choose another run_dir."
             )
-        expected = {name: tuple(variable.shape) for name, variable in _named(state, config).items()}
+        expected = {name: tuple(variable.shape) for name, variable in self._to_restore(checkpoint).items()}
         if "calls" not in checkpoint.record:  # the first release stored only what Keras tracks
             expected = {name: shape for name, shape in expected.items() if not name.startswith("other/")}
         stored = {name: np.shape(value) for name, value in checkpoint.tensors.items()}
@@ -125,11 +136,23 @@ class Keeper:
                 f"The checkpoint in {folder.path} does not fit this run at {odd[0]}. Choose another run_dir."
             )
 
+    def _to_restore(self, checkpoint: Checkpoint) -> dict[str, keras.Variable]:
+        """Adds the frozen weights to the checkpoint, unless the script has loaded the very same ones again."""
+        state = self._loop.ready.session.state
+        named, frozen = _named(state, self._config), checkpoint.record.get("frozen")
+        if frozen and frozen == _large_frozen(state, named):
+            return {name: one for name, one in named.items() if name not in frozen["names"]}
+        if frozen:
+            checkpoint.tensors |= checkpoints.load_frozen(self._folder.checkpoints, frozen["digest"])
+        return named
+
     def checkpoint(self, choice: Record) -> Checkpoint:
         loop = self._loop
+        named = _named(loop.session.state, self._config)
         record: Record = self.place.record() | {
             "identity": self.described,
             "base": _base_digest(self._config, loop.model),
+            "frozen": _large_frozen(loop.session.state, named),
             "hooked": self._hooked_changes,
             "seed": loop.ready.seed,
             "choice": choice | {"trials": []},
@@ -140,7 +163,7 @@ class Keeper:
             "callbacks": self._of_callbacks.memory(),
             "data": self._of_data.memory(),
         }
-        return Checkpoint(_named(loop.session.state, self._config), record)
+        return Checkpoint(named, record)
 
 
 class Checkpointer(Observer):

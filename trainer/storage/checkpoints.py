@@ -1,8 +1,13 @@
-"""Checkpoints on disk: a folder each, holding a TensorFlow checkpoint and a JSON record."""
+"""Checkpoints on disk: a folder each, holding a TensorFlow checkpoint and a JSON record.
+
+Large frozen weights have a folder of their own, named by their digest, which the checkpoints share.
+"""
 
 import json
 import shutil
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,6 +20,7 @@ from trainer.storage import files
 
 TENSORS, RECORD, DRAFT = "tensors", "record.json", ".draft"
 EARLIER_CALLS_BYTES = 2**30
+UNREADABLE = (OSError, ValueError, LookupError, TypeError, RuntimeError, tf.errors.OpError)
 
 
 @dataclass
@@ -36,30 +42,74 @@ def save(folder: Path, step: int, checkpoint: Checkpoint, keep: int) -> None:
     tensors = dict(checkpoint.tensors)
     # NaN and infinity are allowed here: a callback's best value may be either.
     text = json.dumps(_without_arrays(checkpoint.record, tensors))
-    draft = folder / DRAFT
+    if frozen := checkpoint.record.get("frozen"):
+        apart, shared = {name: tensors.pop(name) for name in frozen["names"]}, _frozen_folder(folder, frozen["digest"])
+        if not shared.exists():
+            with _drafting(shared) as draft:
+                _write_tensors(draft, apart)
+    # A step can be saved twice, before and after its epoch's end. The first stays until the second is in.
+    name = f"step-{step:012d}"
+    twins = [path.name for path in listed(folder) if path.name.startswith(name)]
+    with _drafting(folder / (f"{twins[-1]}+" if twins else name)) as draft:
+        _write_tensors(draft, tensors)
+        (draft / RECORD).write_text(json.dumps({"crc32": zlib.crc32(text.encode()), "record": json.loads(text)}))
+    for old in listed(folder)[:-keep]:
+        _remove(old)
+    for shared in list(folder.glob("frozen-*")):
+        if not any(shared.name.removeprefix("frozen-").encode() in one.read_bytes() for one in folder.rglob(RECORD)):
+            _remove(shared)
+
+
+def _frozen_folder(folder: Path, digest: str) -> Path:
+    return folder / f"frozen-{digest}"
+
+
+def load_frozen(folder: Path, digest: str) -> dict[str, tf.Tensor]:
+    try:
+        return _read_tensors(_frozen_folder(folder, digest))
+    except UNREADABLE:
+        raise BadInput(
+            f"{_frozen_folder(folder, digest)} is missing or damaged, and the model's frozen weights are not those "
+            "that it held. Restore it from a copy, or give the model the same frozen weights as before."
+        ) from None
+
+
+@contextmanager
+def _drafting(path: Path) -> Iterator[Path]:
+    """An empty folder, which becomes `path` once all that is written to it is on the disk."""
+    draft = path.with_name(DRAFT)
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
-        with tf.device("CPU:0"):
-            tf.raw_ops.SaveV2(
-                prefix=str(draft / TENSORS),
-                tensor_names=list(tensors),
-                shape_and_slices=[""] * len(tensors),
-                tensors=[tf.convert_to_tensor(value) for value in tensors.values()],
-            )
-        (draft / RECORD).write_text(json.dumps({"crc32": zlib.crc32(text.encode()), "record": json.loads(text)}))
-        for path in (*draft.iterdir(), draft):
-            files.sync(path)
-        # A step can be saved twice, before and after its epoch's end. The first stays until the second is in.
-        name = f"step-{step:012d}"
-        twins = [path.name for path in listed(folder) if path.name.startswith(name)]
-        draft.rename(folder / (f"{twins[-1]}+" if twins else name))
-        files.sync(folder)
+        yield draft
+        for part in (*draft.rglob("*"), draft):
+            files.sync(part)
+        shutil.rmtree(path, ignore_errors=True)
+        draft.rename(path)
+        files.sync(path.parent)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    for old in listed(folder)[:-keep]:
-        # Renamed first, so that a crash cannot leave half a checkpoint under a real name.
-        shutil.rmtree(old.rename(draft))
+
+
+def _remove(path: Path) -> None:
+    """Renamed first, so that a crash cannot leave half of it under a real name."""
+    shutil.rmtree(path.rename(path.with_name(DRAFT)))
+
+
+def _write_tensors(path: Path, tensors: dict[str, tf.Tensor]) -> None:
+    with tf.device("CPU:0"):
+        tf.raw_ops.SaveV2(
+            prefix=str(path / TENSORS),
+            tensor_names=list(tensors),
+            shape_and_slices=[""] * len(tensors),
+            tensors=[tf.convert_to_tensor(value) for value in tensors.values()],
+        )
+
+
+def _read_tensors(path: Path) -> dict[str, tf.Tensor]:
+    """TensorFlow checks each one's checksum as it reads it."""
+    reader = tf.train.load_checkpoint(str(path / TENSORS))
+    return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
 
 
 def load_newest(folder: Path) -> Checkpoint | None:
@@ -67,7 +117,7 @@ def load_newest(folder: Path) -> Checkpoint | None:
     for path in reversed(listed(folder)):
         try:
             return Checkpoint(*_read(path), path, damaged)
-        except OSError, ValueError, LookupError, TypeError, RuntimeError, tf.errors.OpError:
+        except UNREADABLE:
             damaged.append(path)
     if damaged:
         raise BadInput(f"Every checkpoint in {folder} is damaged. Restore one from a copy, or start a new run.")
@@ -81,16 +131,16 @@ def of_call(folder: Path, index: int) -> Path:
 
 def keep_for_call(folder: Path, index: int, checkpoint: Path, keep: int) -> None:
     """The newest `keep` calls stay, and earlier ones while all together are small."""
-    draft, kept = folder / DRAFT, of_call(folder, index)
-    shutil.rmtree(draft, ignore_errors=True)
-    shutil.copytree(checkpoint, draft / checkpoint.name)
-    for path in draft.rglob("*"):
-        files.sync(path)
-    shutil.rmtree(kept, ignore_errors=True)
-    draft.rename(kept)
-    size = sum(path.stat().st_size for path in kept.rglob("*"))
+    with _drafting(kept := of_call(folder, index)) as draft:
+        shutil.copytree(checkpoint, draft / checkpoint.name)
+    # Each call may have frozen other weights.
+    size = _bytes_in(kept) + max(map(_bytes_in, folder.glob("frozen-*")), default=0)
     for old in sorted(folder.glob("call-*"))[: -max(keep, EARLIER_CALLS_BYTES // size)]:
-        shutil.rmtree(old.rename(draft))
+        _remove(old)
+
+
+def _bytes_in(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*"))
 
 
 def set_aside(damaged: list[Path]) -> None:
@@ -105,9 +155,7 @@ def _read(path: Path) -> tuple[dict[str, tf.Tensor], Record]:
     stored = json.loads((path / RECORD).read_text())
     if zlib.crc32(json.dumps(stored["record"]).encode()) != stored["crc32"]:
         raise ValueError("wrong checksum")
-    # TensorFlow checks each tensor's checksum as it reads it.
-    reader = tf.train.load_checkpoint(str(path / TENSORS))
-    tensors = {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+    tensors = _read_tensors(path)
     return tensors, _with_arrays(stored["record"], tensors)
 
 
