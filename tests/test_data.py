@@ -123,6 +123,16 @@ def test_an_empty_column_says_only_that_it_is_missing():
     assert x[:, -2:].tolist() == [[0, 1]] * 5
 
 
+@pytest.mark.parametrize("kind", ["FLOAT", "DOUBLE", "DECIMAL(9, 3)"])
+@pytest.mark.parametrize("decimal", ["null", "comma"])
+@pytest.mark.parametrize("empty_rows", [0, 1500])
+def test_parquet_s_numbers_need_no_decimal_mark(kind, decimal, empty_rows):
+    amount = f"if(i < {empty_rows}, NULL, 1.125 + i % 2)::{kind}"
+    duckdb.sql(f"COPY (SELECT {amount} AS amount, i % 3 AS y FROM range(2000) t(i)) TO 'typed.parquet'")
+    keys = ["data.path=typed.parquet", "data.target=y", "data.validation_fraction=0", f"data.decimal={decimal}"]
+    assert load("data=csv", *keys).description.encoding["columns"][0]["mean"] == 1.625
+
+
 def test_parquet_reads_like_csv():
     clean = table(CLEAN)
     duckdb.sql("COPY (FROM 'table.csv') TO 'table.parquet'")

@@ -17,12 +17,19 @@ def existing(path: object, folder: bool = False) -> Path:
 
 
 def read_text(path: Path, encoding: str) -> str:
-    """With `\\n` line ends and no byte-order mark, however it was saved."""
+    """With `\\n` line ends, and neither a byte-order mark nor DOS's end mark, however it was saved."""
     try:
-        return path.read_text(encoding=encoding).removeprefix("\ufeff")
+        text = path.read_text(encoding=encoding).removeprefix("\ufeff").rstrip("\x1a")
     except UnicodeError:
         raise BadInput(
             f"{path} is not {encoding} text. Save it as UTF-8, or set data.encoding, such as cp1252 or utf-16."
         ) from None
     except LookupError:
         raise BadInput(f"data.encoding={encoding} is not known. Try utf-8, cp1252 or utf-16.") from None
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise BadInput(
+            f"{path}: line {line} has a NUL character. Remove it, or, if the file is not {encoding} text, "
+            "set data.encoding, such as utf-16."
+        )
+    return text

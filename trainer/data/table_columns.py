@@ -82,7 +82,7 @@ class Table(TableFile):
         if not (by_mark := self._by_mark(name, required)):
             return None
         mark_matters = by_mark.get("point") is not by_mark.get("comma")
-        mark = self.reading.decimal or (self._likely_mark(name) if mark_matters and len(by_mark) > 1 else min(by_mark))
+        mark = self.decimal(name) or (self._likely_mark(name) if mark_matters and len(by_mark) > 1 else min(by_mark))
         if mark not in by_mark:
             self._refuse(name, "numbers", self._misfits(name, mark))
         if not self.plain_numbers(name) and np.isinf(by_mark[mark]).any():  # such as 1e999
@@ -101,7 +101,7 @@ class Table(TableFile):
         text, misfits = self.text(name, among_numbers=True), {mark: self._misfits(name, mark) for mark in NUMBERS}
         if not (marks := [mark for mark in NUMBERS if not misfits[mark].any()]):
             nearest = min(misfits, key=lambda mark: len(set(text.codes[misfits[mark]])))
-            self._refuse(name, "numbers", misfits[self.reading.decimal or nearest])
+            self._refuse(name, "numbers", misfits[self.decimal(name) or nearest])
         written = _tidied(text)
         read = {mark: text.by_row((float(one.translate(TO_FLOAT[mark])) for one in written), np.nan) for mark in marks}
         first, last = read[marks[0]], read[marks[-1]]

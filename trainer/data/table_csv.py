@@ -18,9 +18,7 @@ ONE_COLUMN = re.compile(r'[^,;|\t\n]+(\n( *[+-]?[\d.]+,\d+ *|[^,;|\t\n"]*))*+')
 
 
 def tidied_text(path: Path, encoding: str, keep_empty_rows: bool) -> str:
-    text = paths.read_text(path, encoding).rstrip("\x1a")
-    if "\0" in text:
-        raise BadInput(f"{path} is not {encoding} text. Save it as CSV, or set data.encoding, such as utf-16.")
+    text = paths.read_text(path, encoding)
     # Lines of nothing but separators are a spreadsheet's empty rows. They would mislead the sniffer.
     text = re.sub(r"\n(?!\Z) *(?=\s*\Z)" if keep_empty_rows else r"(?m)\n(?!\Z)[ \t,;|]*$", "", text)
     if not (above := re.match(r"([ \t,;|]*\n)*+(?![ \t,;|]*\Z)", text)):

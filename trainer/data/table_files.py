@@ -18,6 +18,7 @@ from trainer.errors import BadInput, suggest
 CELLS_PER_QUERY = 10_000  # at least, since a query on a wide table takes milliseconds however little it reads
 MAX_NUMBERED_CLASSES = 20  # more distinct numbers than this are amounts
 SAMPLE_ROWS = 1000
+FRACTION_TYPE = re.compile(r"FLOAT|DOUBLE|DECIMAL\(\d+,[1-9]\d*\)")
 CANNOT_GROUP_THOUSANDS = re.compile(r"[.,](\d{1,2}|\d{4,})(?!\d)|(?<!\d)(0?|\d{4,})[.,]\d|\d[eE]")
 # By a column's decimal mark, SQL for a `cell` as DuckDB's cast takes it. The cast fails on any other mark.
 CASTABLE = {
@@ -41,6 +42,7 @@ class TableFile:
         self._db = duckdb.connect(config={"autoinstall_known_extensions": False, "autoload_known_extensions": False})
         self._db.execute("SET enable_progress_bar = false")
         self._fetched: dict[int, np.ndarray] = {}
+        self._fractions: list[int] = []  # the columns that Parquet stores as numbers with decimals
         try:
             self._source = self._open_parquet() if self.is_parquet else self._open_csv(keep_empty_rows)
             sample = self._db.execute(f"{self._source} LIMIT {SAMPLE_ROWS}")
@@ -86,6 +88,10 @@ class TableFile:
         """The column and its decimal mark, if DuckDB could cast every cell that is not missing."""
         return self._plain.get(self._places[name])
 
+    def decimal(self, name: str) -> str | None:
+        """A column's decimal mark, where that need not be guessed."""
+        return "point" if self._places[name] in self._fractions else self.reading.decimal
+
     def arrays(self, sql: str, **tables: dict[str, np.ndarray]) -> list[np.ndarray]:
         for name, table in tables.items():
             self._db.register(name, table)
@@ -96,7 +102,7 @@ class TableFile:
         missing, as_text, by_mark = self.reading.missing_words(), [], dict[str, list[int]]()
         for place in self._header:
             distinct = [cell for cell in {row[place] for row in sample} if cell.lower() not in missing]
-            if mark := _plain_mark(distinct, self.is_parquet):
+            if mark := "point" if place in self._fractions else _plain_mark(distinct):
                 by_mark.setdefault(mark, []).append(place)
             # To store text takes as long as to read it, and that of amounts is seldom asked for.
             if not mark or len(distinct) <= MAX_NUMBERED_CLASSES:
@@ -126,6 +132,8 @@ class TableFile:
 
     def _open_parquet(self) -> str:
         self._db.execute("SET VARIABLE path = ?", [glob.escape(str(self.path.resolve()))])
+        types = self.arrays("DESCRIBE FROM read_parquet(getvariable('path'))")[1]
+        self._fractions = [place for place, kind in enumerate(types) if FRACTION_TYPE.fullmatch(kind)]
         return "SELECT COLUMNS(*)::VARCHAR FROM read_parquet(getvariable('path'))"
 
     def _open_csv(self, keep_empty_rows: bool) -> str:
@@ -156,13 +164,13 @@ class TableFile:
             )
 
 
-def _plain_mark(cells: list[str], is_parquet: bool) -> str | None:
+def _plain_mark(cells: list[str]) -> str | None:
     """A key of CASTABLE, if these are plain numbers that leave no doubt of their decimal mark."""
     if not all(map(table_csv.PLAIN_NUMBER.fullmatch, cells)):
         return None
     joined = " ".join(cells)
     marks = [mark for mark, sign in (("point", "."), ("comma", ",")) if sign in joined] or ["none"]
-    is_clear = marks == ["none"] or (is_parquet and marks == ["point"]) or CANNOT_GROUP_THOUSANDS.search(joined)
+    is_clear = marks == ["none"] or CANNOT_GROUP_THOUSANDS.search(joined)
     return marks[0] if len(marks) == 1 and is_clear else None
 
 

@@ -24,15 +24,7 @@ def is_json_lines(path: Path) -> bool:
 
 
 def whole(path: Path, encoding: str) -> str:
-    """Without the mark that DOS ends a file with."""
-    text = paths.read_text(path, encoding).rstrip("\x1a")
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise BadInput(
-            f"{path}: line {line} has a NUL character. Remove it, or, if the file is not {encoding} text, "
-            "set data.encoding, such as utf-16."
-        )
-    if not text.strip():
+    if not (text := paths.read_text(path, encoding)).strip():
         raise BadInput(f"{path} has no text. Name a file with text in it.")
     return composed(text)
 
