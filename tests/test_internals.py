@@ -232,7 +232,7 @@ def test_a_dealer_gives_each_hand_its_turn():
 def test_adam_s_moments_are_found_by_their_weight():
     model = classifier(optimizer=keras.optimizers.Adam(beta_1=0.5, beta_2=0.75))
     model.optimizer.apply([tf.fill(one.shape, 2.0 * n) for n, one in enumerate(model.weights)], model.weights)
-    mean, square = keras_private.adam_moments(model.optimizer, model.weights[3].value)
+    mean, square = keras_private.moments(model.optimizer, model.weights[3].value)
     assert (mean.numpy().tolist(), square.numpy().tolist()) == ([3] * 3, [9] * 3)
 
 

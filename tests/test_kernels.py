@@ -346,6 +346,24 @@ def test_adam_changes_its_variables_and_not_what_was_read_from_them(size, thread
         replay(bridge.op("update", "adam").signature, inputs, [threads], [], at_end)
 
 
+@cases(12)
+@given(st.sampled_from(["rmsprop", "momentum", "nesterov"]), st.sampled_from([0, 1, 7, 1001, 40_003]), thread_counts)
+def test_optimizers_with_one_moment(name, size, threads):
+    weight, root, grad = normal(*[size] * 3)
+    if name == "rmsprop":
+        scalars, moment = [0.01, 0.9, 0.1, 0.5, 0.05], 0.9 * root.astype(float) ** 2 + 0.1 * grad**2
+        change = -0.01 * grad / np.sqrt(moment + 0.5)
+    else:
+        scalars, moment = [0.01, 0.9, float(name == "nesterov"), 0.05], 0.9 * root.astype(float) ** 2 - 0.01 * grad
+        change = 0.9 * moment - 0.01 * grad if name == "nesterov" else moment
+    op = bridge.op("update", name.replace("nesterov", "momentum"))
+    variables = [tf.Variable(weight), tf.Variable(root**2)]
+    tf.function(lambda: op(*(one.handle for one in variables), grad, scalars, threads=threads))()
+    np.testing.assert_allclose(variables, [0.95 * weight + change, moment], rtol=1e-6, atol=1e-6)
+    for at_end in (False, True):
+        replay(op.signature, [weight, root**2, grad, np.float32(scalars)], [threads], [], at_end)
+
+
 @pytest.mark.parametrize("other", [np.zeros(4, "float32"), np.zeros(3, "float16")], ids=["size", "type"])
 def test_a_variable_that_does_not_fit_is_an_error(other):
     with pytest.raises(tf.errors.InvalidArgumentError, match="TrainerAdam takes"):

@@ -11,7 +11,7 @@ import tensorflow as tf
 from trainer.aliases import Batch, Nest
 from trainer.compilation.compiler import Compiler
 from trainer.data.batches import leaves_of
-from trainer.engine import fused_adam, gradient_sample, slices
+from trainer.engine import fused_updates, gradient_sample, slices
 from trainer.engine.replicas import OneReplica
 from trainer.engine.returned import Returned, flattened, is_number
 from trainer.engine.shares import Gradient
@@ -87,7 +87,7 @@ def _intercepted(
         weights = None if trainable_variables is None else list(trainable_variables)
         if note and weights:
             note(grads, weights)
-        with fused_adam.for_one_update(optimizer, on_kernels):
+        with fused_updates.for_one_update(optimizer, on_kernels):
             return original(grads, weights)
 
     with ExitStack() as stack:

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from trainer.compilation.compiler import Compiler
 from trainer.compilation.hazards import UPDATE_SCOPE
-from trainer.engine import fused_adam, gradient_sample, slices
+from trainer.engine import fused_updates, gradient_sample, slices
 from trainer.engine.shares import Gradient, scaled, shaped_like
 from trainer.engine.state import State
 from trainer.internals import keras_private, tf_private
@@ -147,7 +147,7 @@ class Update:
         if batches:
             counter.assign(counter // batches)
         self.note_learning_rate()
-        fused = fused_adam.for_one_update(optimizer, self.on_kernels)
+        fused = fused_updates.for_one_update(optimizer, self.on_kernels)
         with patched(optimizer, gradient_accumulation_steps=left_to_it), fused:
             if self.state.scales_loss:
                 optimizer.apply(gradients, weights)  # as the `LossScaleOptimizer` around it would

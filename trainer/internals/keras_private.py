@@ -88,10 +88,10 @@ def decay_exclusions(optimizer: keras.Optimizer, weights: Iterable[keras.Variabl
     return [pattern and sorted(pattern.pattern.split("|")), places]
 
 
-def adam_moments(adam: keras.optimizers.Adam, weight: tf.Variable) -> tuple[tf.Variable, tf.Variable]:
-    """The running means of a weight's gradient and of its square."""
-    index = adam._get_variable_index(weight)
-    return adam._momentums[index].value, adam._velocities[index].value
+def moments(optimizer: keras.Optimizer, weight: tf.Variable) -> list[tf.Variable]:
+    """A weight's momentum and the running mean of its gradient's square, where Adam, RMSprop or SGD keeps them."""
+    kept = (getattr(optimizer, name, ()) for name in ("momentums", "_momentums", "_velocities"))
+    return [one[optimizer._get_variable_index(weight)].value for one in kept if one]
 
 
 def decays(optimizer: keras.Optimizer, weight: tf.Variable) -> bool:

@@ -18,7 +18,7 @@ from trainer.engine import identity, probe
 from trainer.engine.prepared import Prepared
 from trainer.storage import files
 
-REVISION = 9  # raise it when the plans to try or the rewrites change
+REVISION = 10  # raise it when the plans to try or the rewrites change
 
 
 @dataclass

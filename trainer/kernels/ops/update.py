@@ -1,9 +1,16 @@
-"""From gradients to weights: an embedding's gradient, the sum that tells whether one is finite, and Adam."""
+"""From gradients to weights: an embedding's gradient, the sum that tells whether one is finite, and optimizers."""
 
-from trainer.kernels.base.native import Arguments, jit, share
+from trainer.kernels.base.native import Arguments, inline, jit, share
 from trainer.kernels.base.op import op
 from trainer.kernels.base.threads import in_parallel, share_of_vectors, task_count
-from trainer.kernels.base.vectors import LANES, add_all, clear, load, splat, sqrt, store, total
+from trainer.kernels.base.vectors import LANES, Vector, add_all, clear, load, splat, sqrt, store, total
+
+
+@inline
+def _decayed(a: Arguments, i: int, left: int) -> Vector:
+    """An optimizer's last scalar is the decay times the rate. Without decay, an infinite weight must not become NaN."""
+    weight, decay = load(a.weight + i, left), a.scalars[a.count - 1]
+    return weight - weight * decay if decay else weight
 
 
 @jit
@@ -11,17 +18,14 @@ def _adam(shared: tuple, task: int, _: int) -> None:
     a, tasks = shared
     start, stop = share_of_vectors(a.size, task, tasks)
     rate, mean_share, square_share = splat(a.scalars[0]), splat(a.scalars[1]), splat(a.scalars[2])
-    epsilon, decay = splat(a.scalars[3]), a.scalars[4]
+    epsilon = splat(a.scalars[3])
     for i in range(start, stop, LANES):
         left = stop - i
-        weight, grad = load(a.weight + i, left), load(a.grad + i, left)
-        mean, square = load(a.mean + i, left), load(a.square + i, left)
+        grad, mean, square = load(a.grad + i, left), load(a.mean + i, left), load(a.square + i, left)
         mean, square = mean + (grad - mean) * mean_share, square + (grad * grad - square) * square_share
         store(a.mean + i, mean, left)
         store(a.square + i, square, left)
-        # Without decay, an infinite weight must not become NaN.
-        weight = weight - weight * decay if decay else weight
-        store(a.weight + i, weight - mean * rate / (sqrt(square) + epsilon), left)
+        store(a.weight + i, _decayed(a, i, left) - mean * rate / (sqrt(square) + epsilon), left)
 
 
 @op(
@@ -29,9 +33,47 @@ def _adam(shared: tuple, task: int, _: int) -> None:
     requires=lambda a: a.count == 5,
 )
 def adam(a: Arguments) -> None:
-    """The scalars: the rate with its correction of the bias, 1 - each beta, epsilon, and the decay times the rate."""
+    """The scalars: the rate with its correction of the bias, 1 - each beta, epsilon, and the decay."""
     tasks = task_count(7 * a.size, a.threads)
     in_parallel(_adam, tasks, a.threads, (a, tasks))
+
+
+@jit
+def _rmsprop(shared: tuple, task: int, _: int) -> None:
+    a, tasks = shared
+    start, stop = share_of_vectors(a.size, task, tasks)
+    rate, rho, new_share, epsilon = splat(a.scalars[0]), splat(a.scalars[1]), splat(a.scalars[2]), splat(a.scalars[3])
+    for i in range(start, stop, LANES):
+        grad, left = load(a.grad + i, stop - i), stop - i
+        square = rho * load(a.square + i, left) + new_share * (grad * grad)
+        store(a.square + i, square, left)
+        store(a.weight + i, _decayed(a, i, left) - rate * grad / sqrt(square + epsilon), left)
+
+
+@op("weight[size]:variable square[size]:variable grad[size] scalars[count] ->", requires=lambda a: a.count == 5)
+def rmsprop(a: Arguments) -> None:
+    """The scalars: the rate, rho, 1 - rho, epsilon, and the decay."""
+    tasks = task_count(5 * a.size, a.threads)
+    in_parallel(_rmsprop, tasks, a.threads, (a, tasks))
+
+
+@jit
+def _momentum(shared: tuple, task: int, _: int) -> None:
+    a, tasks = shared
+    start, stop = share_of_vectors(a.size, task, tasks)
+    rate, kept, is_nesterov = splat(a.scalars[0]), splat(a.scalars[1]), a.scalars[2] != 0
+    for i in range(start, stop, LANES):
+        descent, left = load(a.grad + i, stop - i) * rate, stop - i
+        velocity = load(a.velocity + i, left) * kept - descent
+        store(a.velocity + i, velocity, left)
+        store(a.weight + i, _decayed(a, i, left) + (velocity * kept - descent if is_nesterov else velocity), left)
+
+
+@op("weight[size]:variable velocity[size]:variable grad[size] scalars[count] ->", requires=lambda a: a.count == 4)
+def momentum(a: Arguments) -> None:
+    """SGD with it. The scalars: the rate, the momentum, whether that is Nesterov's, and the decay."""
+    tasks = task_count(5 * a.size, a.threads)
+    in_parallel(_momentum, tasks, a.threads, (a, tasks))
 
 
 @jit
