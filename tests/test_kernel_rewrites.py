@@ -14,8 +14,8 @@ from test_rewrites import assert_passes_the_layer_check, check, masked
 
 from trainer.compilation.compiler import Compiler
 from trainer.compilation.plan import Plan
+from trainer.compilation.rewrites.on_kernels.arithmetic import move_to_kernels
 from trainer.compilation.rewrites.on_kernels.shortcuts import skip_fused_results
-from trainer.compilation.rewrites.on_kernels.sums import move_to_kernels
 from trainer.config.schema import REWRITES
 from trainer.engine.variables import preserved
 
@@ -232,6 +232,26 @@ def test_large_sums_of_one_shape_move_to_kernels():
     for ours, theirs in zip(traced(*terms), sums(*terms), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-6)
     assert [len(ops_that_feed([one])) for one in traced.outputs] == [2, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("shape", "moves"),
+    [
+        *(((4, 20, 21, 22), True), ((4, 1, 1, 22), True), ((4, 20, 1, 22), True), ((22,), True), ((1, 1, 22), True)),
+        *(((21, 22), False), ((4, 1, 21, 22), False), ((4, 20, 21, 1), False), ((), False), ((3, 1, 1, 1, 22), False)),
+    ],
+)
+def test_large_products_with_a_factor_for_each_channel_move_to_kernels(shape, moves):
+    def products(x, factors):
+        results = [tf.identity(x * factors), tf.identity(factors * x)]
+        move_to_kernels(tf.compat.v1.get_default_graph())
+        return results
+
+    x, factors = (tf.random.stateless_normal(one, (len(one), 0)) for one in ((4, 20, 21, 22), shape))
+    traced = tf.function(products, autograph=False).get_concrete_function(x, factors)
+    for result, output in zip(traced(x, factors), traced.outputs, strict=True):
+        np.testing.assert_array_equal(result, x.numpy() * factors.numpy())
+        assert ops_that_feed([output]) == ["Multiply"] * moves
 
 
 def test_kernels_are_named_after_their_layer_in_both_passes():

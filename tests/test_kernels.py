@@ -319,6 +319,15 @@ def test_add(size, has_third, threads):
     np.testing.assert_array_equal(found, first + second + third * has_third)
 
 
+@cases(12)
+@given(st.integers(0, 5), st.sampled_from([0, 1, 3, 301]), channels, thread_counts)
+def test_multiply(sets, rows, width, threads):
+    x, factors = normal((sets, rows, width), (sets, width))
+    np.testing.assert_array_equal(
+        bridge.op("activation", "multiply")(x, factors, threads=threads), x * factors[:, None]
+    )
+
+
 def test_an_id_beyond_the_table_is_an_error():
     with pytest.raises(tf.errors.InvalidArgumentError, match="TrainerSumSlices"):
         bridge.op("update", "sum_slices")(tf.ones([2, 3]), [0, 5], rows=5)

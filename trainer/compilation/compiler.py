@@ -16,7 +16,7 @@ from trainer.compilation import blockers, control_flow, draws, executor, operati
 from trainer.compilation.plan import Plan, Reach, Savings
 from trainer.compilation.rewrites import attention_forms
 from trainer.compilation.rewrites.base import AsWritten, targets_of
-from trainer.compilation.rewrites.on_kernels import loss, shortcuts, sums
+from trainer.compilation.rewrites.on_kernels import arithmetic, loss, shortcuts
 from trainer.compilation.savings import chunked_loss, recompute
 from trainer.devices import HOST, Devices, cudnn
 from trainer.internals import keras_private, tf_private
@@ -133,7 +133,7 @@ class Compiler:
         if self.plan.kernels and not tf.executing_eagerly():
             shortcuts.skip_fused_results(graph := tf.compat.v1.get_default_graph())
             if "activation" in rewrites.kernel_families(self.plan.rewrites):
-                sums.move_to_kernels(graph)
+                arithmetic.move_to_kernels(graph)
             if self._suits_one_thread_so_far():
                 shortcuts.skip_reshaping(graph)
 

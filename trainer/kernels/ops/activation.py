@@ -1,10 +1,10 @@
-"""An activation and the dropout after it, either of which may be missing, their gradient, and plain sums."""
+"""An activation and the dropout after it, either of which may be missing, their gradient, sums and products."""
 
 from trainer.kernels.base.functions import activate, through_activation
-from trainer.kernels.base.native import Arguments, address, jit
+from trainer.kernels.base.native import Arguments, address, jit, share
 from trainer.kernels.base.op import op
 from trainer.kernels.base.threads import in_parallel, share_of_vectors, task_count
-from trainer.kernels.base.vectors import LANES, load_flags, splat, stream, stream_to, where
+from trainer.kernels.base.vectors import LANES, load, load_flags, splat, stream, stream_to, where
 
 
 @jit
@@ -41,3 +41,19 @@ def _add(shared: tuple, task: int, _: int) -> None:
 def add(a: Arguments) -> None:
     tasks = task_count(3 * a.size, a.threads)
     in_parallel(_add, tasks, a.threads, (a, tasks))
+
+
+@jit
+def _multiply(shared: tuple, task: int, _: int) -> None:
+    a, tasks = shared
+    start, stop = share(a.sets * a.rows, task, tasks)
+    for row in range(start, stop):
+        x, factors, y = a.x + row * a.c, a.factors + row // a.rows * a.c, a.y + row * a.c
+        for i in range(0, a.c, LANES):
+            stream_to(y + i, stream(x + i, a.c - i) * load(factors + i, a.c - i), a.c - i)
+
+
+@op("x[sets rows c] factors[sets c] -> y[sets rows c]")
+def multiply(a: Arguments) -> None:
+    tasks = task_count(3 * a.sets * a.rows * a.c, a.threads)
+    in_parallel(_multiply, tasks, a.threads, (a, tasks))
