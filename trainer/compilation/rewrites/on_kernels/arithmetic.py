@@ -26,7 +26,7 @@ def move_to_kernels(graph: tf.Graph) -> None:
 
 
 def _product(shape: tf.TensorShape, first: tf.Tensor, second: tf.Tensor) -> tf.Tensor | None:
-    """Where one has a factor for each channel, which is the same along some axes just before the last."""
+    """If one is shaped like the result, and the other too, but for ones in the axes just before the channels."""
     x, factors = (first, second) if first.shape == shape else (second, first)
     if x.shape != shape or not factors.shape.is_fully_defined() or shape[-1] < LEAST_CHANNELS:
         return None
